@@ -13,6 +13,14 @@ class ImageError(InputError):
     """One image cannot be read or decoded."""
 
 
+class ReadError(ImageError):
+    """An image's bytes could not be had, which says nothing about the image."""
+
+
+class TooLargeError(ImageError):
+    """An image is past the limit on bytes or pixels."""
+
+
 class BundleError(VitforgeError):
     """A bundle is missing, damaged, unwritable or of a newer format."""
 
@@ -23,6 +31,10 @@ class UnavailableError(VitforgeError):
 
 class EngineError(VitforgeError):
     """A backend failed to build, load or run an engine."""
+
+
+class DeviceLostError(EngineError):
+    """An open engine has failed its self-check, and runs no more."""
 
 
 class WrongResultError(VitforgeError):

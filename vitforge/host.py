@@ -1,14 +1,19 @@
 """What this machine's processor is, and which optional packages it has."""
 
 import importlib
+import math
 import os
 import platform
+import sys
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from vitforge.errors import UnavailableError
+from vitforge.errors import InputError, UnavailableError
 
+CORES_VARIABLE = "VITFORGE_CORES"
+# `docker run --cpus` and Kubernetes' limits leave every core visible, and ration time on them.
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # The features that decide which kernels ONNX Runtime picks, and so an engine's results and speed.
 _KERNEL_FEATURES = (
     *("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx_vnni_int8", "amx_int8"),
@@ -17,8 +22,14 @@ _KERNEL_FEATURES = (
 
 
 def core_count() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use: VITFORGE_CORES, or else all that its container has."""
+    if stated := os.environ.get(CORES_VARIABLE):
+        if not stated.isdecimal() or not int(stated):
+            raise InputError(f"{CORES_VARIABLE} is {stated!r}. Set it to 1 or more, or unset it.")
+        return int(stated)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota, period = _QUOTA.read_text().split() if _QUOTA.exists() else ("max", "1")
+    return min(cores or 1, sys.maxsize if quota == "max" else math.ceil(int(quota) / int(period)))
 
 
 def cpu_name() -> str:

@@ -15,6 +15,9 @@ DEPLOY_EVAL_IMAGES = 2000
 MAX_LOGIT_ERROR = 0.045
 BENCH_BATCHES = (1, 8, 64)
 BENCH_SECONDS = 2.0
+TOP_K = 5
+HOST, PORT = "127.0.0.1", 8000
+API_KEY_VARIABLE = "VITFORGE_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,21 @@ class ExportOptions:
     def max_batch_for(self, size: tuple[int, int]) -> int:
         """By default, as many pixels as MAX_BATCH images of 384 px, so that engines fit a GPU."""
         return self.max_batch or max(1, min(MAX_BATCH, MAX_BATCH * 384**2 // (size[0] * size[1])))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Keywords of `serve`. The defaults are raised for a model whose full batch needs more.
+
+    `max_queued_bytes` bounds what all accepted requests hold: bodies, decoded images and replies.
+    """
+
+    max_body_bytes: int = 64 << 20
+    max_pixels: int = 64_000_000
+    max_images: int = 256
+    max_queued_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value < 1:
+                raise InputError(f"--{name.replace('_', '-')} must be 1 or more, not {value}.")

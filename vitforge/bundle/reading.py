@@ -1,6 +1,7 @@
 """Open a bundle and read its files. Nothing here writes."""
 
 import hashlib
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -69,6 +70,11 @@ class Bundle:
         if kind != "engine" and precision in CALIBRATED:
             return self.command("calibrate", "--images", "DIR", "--precision", precision)
         return self.command("build" if kind == "engine" else "export")
+
+
+def served_name(path: str | Path) -> str:
+    """A bundle's name on a server: its folder's, or the link's that leads to it."""
+    return os.path.basename(os.path.abspath(path))
 
 
 class _Header(msgspec.Struct):

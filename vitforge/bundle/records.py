@@ -40,6 +40,12 @@ class ModelSpec:
         height, width = self.preprocess.size
         return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
 
+    def split_outputs(self, rows: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        """A runner's [N, values] as the graph's named outputs."""
+        parts = np.split(rows, np.cumsum(self.output_widths)[:-1], axis=1)
+        named = zip(self.output_shapes.items(), parts, strict=True)
+        return {name: part.reshape(len(part), *shape) for (name, shape), part in named}
+
     def as_input(self, pixels: Pixels) -> NDArray[Any]:
         """uint8 [N, H, W, 3] as the engines take it."""
         return pixels if self.input == "uint8" else self.preprocess.normalise(pixels)
@@ -47,10 +53,13 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Target:
-    """Where something runs. In an engine's target, None means any hardware or version."""
+    """Where something runs. In an engine's target, None means any hardware or version.
+
+    A `remote` target is a server, whose backend is its URL. It is never stored.
+    """
 
     backend: str
-    device: Literal["cpu", "cuda"]
+    device: Literal["cpu", "cuda", "remote"]
     hardware: str | None = None
     version: str | None = None
 

@@ -31,7 +31,9 @@ LOCK = ".vitforge.lock"
 
 @dataclass
 class Draft(Bundle):
-    """A bundle as it will be when the edit commits."""
+    """A bundle as it will be when the edit commits. One that `is_throwaway` never does."""
+
+    is_throwaway: bool = False
 
     def reusable(
         self, kind: str, precision: str | None, recipe: str, target: Target | None = None
@@ -78,7 +80,7 @@ def edit_bundle(
         bundle = open_bundle(path)
         if allow_read_only and not os.access(path, os.W_OK):
             log.warning("%s is read-only, so these results are not recorded in it.", path)
-            yield Draft(path, bundle.manifest)
+            yield Draft(path, bundle.manifest, is_throwaway=True)
             return
     else:
         check_output_folder(path)

@@ -21,7 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
     from vitforge.cli import commands  # after parsing, so that --help loads nothing heavy
 
-    command, as_json = getattr(commands, options.pop("command")), options.pop("json")
+    command, as_json = (
+        getattr(commands, options.pop("command").replace("-", "_")),
+        options.pop("json"),
+    )
     log, handler = logging.getLogger("vitforge"), _StderrHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -1,6 +1,6 @@
 """The command line's grammar. An option that is not given is left to the function's default."""
 
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Sequence
 from typing import get_args
 
@@ -27,7 +27,10 @@ def make_parser() -> ArgumentParser:
         ("build", "make every engine from the graphs", [_bundle, _engine, _build]),
         ("parity", "judge the engines against the PyTorch model", [_bundle, _engine, _parity]),
         ("bench", "time the engines", [_bundle, _engine, _bench]),
-        ("predict", "classify images", [_bundle, _engine, _predict]),
+        ("predict", "classify images", [_bundle, _replicas, _predict]),
+        ("serve", "answer HTTP requests, by the KServe v2 protocol", [_replicas, _serve]),
+        ("triton-repo", "write a Triton Inference Server model repository", [_bundle, _triton]),
+        ("report", "write the bundle's report.html", [_bundle, _report]),
         ("info", "show a bundle's engines and verdicts, or what this machine can run", [_info]),
     ):
         command = commands.add_parser(
@@ -43,18 +46,22 @@ def _bundle(parser: ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE")
 
 
-def _device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", metavar="cpu|cuda[:N]")
+def _device(parser: ArgumentParser, gpus: str = "N") -> None:
+    parser.add_argument("--device", metavar=f"cpu|cuda[:{gpus}]")
 
 
-def _place(parser: ArgumentParser) -> None:
+def _place(parser: ArgumentParser, gpus: str = "N") -> None:
     parser.add_argument("--backend", choices=BACKENDS)
-    _device(parser)
+    _device(parser, gpus)
 
 
-def _engine(parser: ArgumentParser) -> None:
+def _engine(parser: ArgumentParser, gpus: str = "N") -> None:
     parser.add_argument("--precision", choices=PRECISIONS)
-    _place(parser)
+    _place(parser, gpus)
+
+
+def _replicas(parser: ArgumentParser) -> None:
+    _engine(parser, "N,N")
 
 
 def _precisions(parser: ArgumentParser, allowed: Sequence[str], usual: Sequence[str]) -> None:
@@ -96,6 +103,11 @@ def _deploy(parser: ArgumentParser) -> None:
     _limit(parser, "--max-calibration-images", defaults.CALIBRATION_IMAGES)
     _limit(parser, "--max-eval-images", defaults.DEPLOY_EVAL_IMAGES)
     _budget(parser)
+    parser.add_argument(
+        "--gpu-decode",
+        action=BooleanOptionalAction,
+        help="decode JPEGs on the GPU from now on, if parity passes through that",
+    )
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -145,6 +157,8 @@ def _parity(parser: ArgumentParser) -> None:
     parser.add_argument("--baseline", metavar="REPORT.json", help="fail below this run's top-1")
     parser.add_argument("--junit", metavar="FILE", help="also write JUnit XML")
     parser.add_argument("--simulate", action="store_true", help="run TensorRT's graphs on the CPU")
+    parser.add_argument("--url", help="judge the model on this KServe v2 server instead")
+    parser.add_argument("--show-flips", metavar="FILE.html", help="picture the changed answers")
 
 
 def _bench(parser: ArgumentParser) -> None:
@@ -156,8 +170,35 @@ def _bench(parser: ArgumentParser) -> None:
 
 
 def _predict(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
-    parser.add_argument("--top-k", type=int, metavar="K", help="default: 5")
+    add = parser.add_argument
+    # With nargs="*", argparse would refuse paths that come after an option.
+    paths = add("paths", nargs="+", metavar="PATH", help="files, folders, globs or fsspec URLs")
+    paths.required, paths.default = False, []
+    add("--list", dest="lists", action="append", metavar="FILE", help="one path or URL a line")
+    add("-o", dest="output", metavar="OUT", help="a .jsonl, .csv or .parquet file; it resumes")
+    add("--top-k", type=int, metavar="K", help=f"default: {defaults.TOP_K}")
+    add("--ray", nargs="?", const=True, metavar="ADDRESS", help="run on a Ray cluster")
+
+
+def _serve(parser: ArgumentParser) -> None:
+    add, key = parser.add_argument, defaults.API_KEY_VARIABLE
+    add("bundles", nargs="+", metavar="BUNDLE", help="each is served under its folder's name")
+    add("--host", help=f"default: {defaults.HOST}; any other needs {key} set, or --no-auth")
+    add("--port", type=int, help=f"default: {defaults.PORT}; 0 takes a free one")
+    add("--no-auth", action="store_true", help="answer anyone who can reach the port")
+    limits = parser.add_argument_group("limits (raised by default to admit a model's full batch)")
+    for name, usual in vars(defaults.Limits()).items():
+        flag = f"--{name.replace('_', '-')}"
+        limits.add_argument(flag, type=int, metavar="N", help=f"default: {usual}")
+
+
+def _triton(parser: ArgumentParser) -> None:
+    parser.add_argument("repository", metavar="DIR")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: the best that has passed")
+
+
+def _report(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", dest="output", metavar="FILE.html", help="default: in the bundle")
 
 
 def _info(parser: ArgumentParser) -> None:

@@ -6,15 +6,20 @@ Imports are local, so that `predict` loads none of the building machinery.
 import json
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitforge.cli.status import BY_VERDICT, Status
+from vitforge.errors import InputError
+from vitforge.options import TOP_K
+from vitforge.progress import printable, track
 
 if TYPE_CHECKING:
     from vitforge.pipeline.summary import Summary
+    from vitforge.runtime.classifier import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +31,9 @@ def print_json(result: dict[str, Any]) -> None:
 def deploy(as_json: bool, **options: Any) -> Status:
     from vitforge import pipeline
 
-    return BY_VERDICT[_show(as_json, pipeline.deploy(**options)).verdict]
+    summary = _show(as_json, pipeline.deploy(**options))
+    log.info("The report is %s.", Path(summary.bundle, "report.html"))
+    return BY_VERDICT[summary.verdict]
 
 
 def export(as_json: bool, **options: Any) -> Status:
@@ -91,38 +98,92 @@ def info(as_json: bool, bundle: str | None, device: str | None = None) -> Status
     return Status.DONE
 
 
-def predict(as_json: bool, bundle: str, paths: list[str], top_k: int = 5, **engine: Any) -> Status:
-    from vitforge.data.folders import find_images
-    from vitforge.errors import ImageError
-    from vitforge.progress import track
-    from vitforge.runtime.classifier import load
+def predict(as_json: bool, **options: Any) -> Status:
+    if "output" not in options:
+        return _predict_to_stdout(as_json, **options)
+    from vitforge.service.offline import job
 
-    files = [file for path in paths for file in find_images(Path(path))]
+    result = job.predict(**options)
+    line = (
+        f"{printable(result.output)}: {result.images:,} images ({result.resumed:,} from earlier "
+        f"runs), {result.bad_images:,} bad, {result.failed_reads:,} not read."
+    )
+    retry = " Run it again to retry those." if result.failed_reads else ""
+    _print(as_json, asdict(result), lambda: print(line + retry))
+    return Status.BAD_INPUT if result.bad_images or result.failed_reads else Status.DONE
+
+
+def serve(as_json: bool, **options: Any) -> Status:
+    from vitforge.service.online import server
+
+    def announce(url: str, classifiers: dict[str, "Classifier"]) -> None:
+        print_json({"url": url, "models": {n: _about(each) for n, each in classifiers.items()}})
+        sys.stdout.flush()
+
+    server.serve(**options, on_ready=announce if as_json else None)
+    return Status.DONE
+
+
+def triton_repo(as_json: bool, **options: Any) -> Status:
+    from vitforge import pipeline
+    from vitforge.cli import tables
+
+    result = pipeline.triton_repo(**options)
+    _print(as_json, asdict(result), lambda: tables.show_triton_model(result, options["bundle"]))
+    return Status.DONE
+
+
+def report(as_json: bool, **options: Any) -> Status:
+    from vitforge import pipeline
+
+    path = str(pipeline.report(**options))
+    _print(as_json, {"report": path}, lambda: print(printable(path)))
+    return Status.DONE
+
+
+def _predict_to_stdout(
+    as_json: bool,
+    bundle: str,
+    paths: list[str],
+    lists: Sequence[str] = (),
+    top_k: int = TOP_K,
+    ray: str | bool = False,
+    **engine: Any,
+) -> Status:
+    import msgspec
+
+    from vitforge.runtime.classifier import load
+    from vitforge.service.offline.listing import Listing
+    from vitforge.service.offline.rows import classify
+
+    if ray:
+        raise InputError("--ray writes its results to a file. Name one with -o.")
     rows, status = [], Status.DONE
-    with load(bundle, **engine) as classifier:
-        results = classifier.predict_each(files, top_k)
-        if as_json:
-            results = track(results, "Classifying", len(files))
-        for file, result in zip(files, results, strict=True):
-            if isinstance(result, ImageError):
-                log.error("error: %s", result)
+    with (
+        closing(Listing(paths, lists)) as listing,
+        load(bundle, **engine) as classifier,
+        closing(classify(classifier, listing, top_k, listing.has_urls)) as results,
+    ):
+        for entry, row in track(results, "Classifying", len(listing)) if as_json else results:
+            if row.error:
+                log.error("error: %s", printable(row.error))
                 status = Status.BAD_INPUT
             if as_json:
-                fields = (
-                    {"error": str(result)} if isinstance(result, ImageError) else asdict(result)
-                )
-                rows.append({"path": str(file), **fields})
-            elif not isinstance(result, ImageError):
-                print(_printable(str(file)))
-                ranked = zip(result.probabilities, result.indices, result.labels, strict=True)
-                for probability, index, label in ranked:
-                    print(f"  {probability:6.1%}  {index:>5}  {_printable(label)}")
+                rows.append(msgspec.to_builtins(row) | {"path": entry.path})
+            elif row.probabilities and row.indices and row.labels:
+                print(printable(entry.path))
+                for share, index, label in zip(
+                    row.probabilities, row.indices, row.labels, strict=True
+                ):
+                    print(f"  {share:6.1%}  {index:>5}  {printable(label)}")
     if as_json:
-        about = {"engine": classifier.engine.name, "reason": classifier.reason}
-        print_json(
-            {**about, "random_weights": classifier.model.random_weights, "predictions": rows}
-        )
+        print_json({**_about(classifier), "predictions": rows})
     return status
+
+
+def _about(classifier: "Classifier") -> dict[str, Any]:
+    about = {"engine": classifier.engine.name, "reason": classifier.reason}
+    return {**about, "random_weights": classifier.model.random_weights}
 
 
 def _show(as_json: bool, summary: "Summary") -> "Summary":
@@ -139,9 +200,3 @@ def _print(as_json: bool, result: dict[str, Any], show: Callable[[], None]) -> N
         print_json(result)
     else:
         show()
-
-
-def _printable(text: str) -> str:
-    """A file or class name with its control characters spelt out, so that it stays one line."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)

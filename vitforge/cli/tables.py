@@ -1,7 +1,9 @@
 """Results as people read them."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -10,13 +12,18 @@ from rich.table import Table
 
 from vitforge.bundle import ParityReport
 from vitforge.pipeline.outcomes import ParityResult
+from vitforge.pipeline.publishing import TritonModel
 from vitforge.pipeline.summary import Row, Summary
 from vitforge.pipeline.timing import BenchResult
-
-RANDOM_WEIGHTS = "The weights are random: only speed and logit error mean anything."
-SIMULATED = "Simulated: TensorRT's graph, run on the CPU. It is not a passed TensorRT engine."
-SCOPE = "from preprocessed pixels: no decoding, no HTTP"
-_FIGURES = ("agreement", "top-1", "logit error")
+from vitforge.report.wording import (
+    FIGURES,
+    RANDOM_WEIGHTS,
+    SCOPE,
+    SIMULATED,
+    figures,
+    layer_shares,
+    titles,
+)
 
 
 def show_summary(summary: Summary) -> None:
@@ -32,17 +39,15 @@ def show_summary(summary: Summary) -> None:
             f"{found['images']} images{_unreadable(found['unreadable_images'])}"
         )
     rows = summary.engines
-    # The same engine is listed once for each kind of device that has run it.
-    names = [row.engine for row in rows]
-    titles = [f"{r.engine} ({r.ran_on})" if names.count(r.engine) > 1 else r.engine for r in rows]
+    titled = list(zip(titles(rows), rows, strict=True))
     _table(
-        ("engine", "size", *_FIGURES, "images/s", "verdict"),
-        (_cells(title, row) for title, row in zip(titles, rows, strict=True)),
+        ("engine", "size", *FIGURES, "images/s", "verdict"),
+        (_cells(title, row) for title, row in titled),
     )
-    for title, row in zip(titles, rows, strict=True):
+    for title, row in titled:
         if row.status.endswith(("fail", "inconclusive")):
             print(f"{title}: {row.reason}.")
-    _explain([(t, r.report) for t, r in zip(titles, rows, strict=True) if r.report])
+    _explain([(t, r.report) for t, r in titled if r.report])
     for machine in dict.fromkeys(row.timing.machine for row in rows if row.timing):
         print(f"Images/s at the best batch timed, with copies, {SCOPE}; on {machine}.")
     if summary.random_weights:
@@ -56,20 +61,17 @@ def show_summary(summary: Summary) -> None:
 def show_layers(summary: Summary) -> None:
     """Each linear layer's part in the 8-bit error, the largest first."""
     for precision, found in summary.calibration.items():
-        layers = sorted(found["layers"], key=lambda layer: -layer["logit_error"])
-        errors = sum(layer["logit_error"] ** 2 for layer in layers) or 1
-        work = sum(layer["multiply_adds"] for layer in layers)
         _table(
             ("layer", f"logit error in {precision}", "share of error", "multiply-adds", "runs in"),
             (
                 (
-                    layer["name"],
-                    f"{layer['logit_error']:.4f}",
-                    f"{layer['logit_error'] ** 2 / errors:.1%}",
-                    f"{layer['multiply_adds'] / work:.1%}",
-                    precision if layer["quantised"] else "float",
+                    layer.name,
+                    f"{layer.logit_error:.4f}",
+                    f"{layer.error_share:.1%}",
+                    f"{layer.work_share:.1%}",
+                    precision if layer.quantised else "float",
                 )
-                for layer in layers
+                for layer in layer_shares(found["layers"])
             ),
         )
 
@@ -77,12 +79,12 @@ def show_layers(summary: Summary) -> None:
 def show_parity(result: ParityResult) -> None:
     named = [(report.name, report) for report in result.reports]
     _table(
-        ("engine", "images", *_FIGURES, "verdict"),
+        ("engine", "images", *FIGURES, "verdict"),
         (
             (
                 name,
                 str(r.images),
-                *_figures(r),
+                *figures(r),
                 f"simulated {r.verdict}" if r.simulated else r.verdict,
             )
             for name, r in named
@@ -123,6 +125,19 @@ def show_bench(result: BenchResult) -> None:
         print(RANDOM_WEIGHTS)
 
 
+def show_triton_model(model: TritonModel, bundle: str) -> None:
+    folder = Path(model.folder)
+    print(f"{folder}: {model.precision}: {model.reason}.")
+    print("It has no engine yet. In the Triton container, on the GPU that will serve:")
+    print(" ", shlex.join(["sh", str(folder / "build.sh")]))
+    print(" ", shlex.join(["tritonserver", f"--model-repository={folder.parent}"]))
+    print("Then prove it:")
+    check = ["vitforge", "parity", bundle, "--images", "DIR", "--url", "http://HOST:8000"]
+    print(" ", shlex.join(check))
+    if model.random_weights:
+        print(RANDOM_WEIGHTS)
+
+
 def show_machine(machine: dict[str, Any]) -> None:
     print(f"vitforge {machine['vitforge']} on {machine['cpu']}")
     print(
@@ -139,16 +154,10 @@ def _cells(title: str, row: Row) -> tuple[str, ...]:
     return (
         f"{title} *" if row.is_default else title,
         f"{row.size / 1e6:.1f} MB",
-        *_figures(row.report),
+        *figures(row.report),
         f"{row.timing.images_per_second:,.1f}" if row.timing else "-",
         row.status,
     )
-
-
-def _figures(report: ParityReport | None) -> list[str]:
-    values = (report.agreement, report.top1, report.logit_error) if report else (None,) * 3
-    formats = (".2%", ".2%", ".2g")
-    return ["-" if v is None else format(v, spec) for v, spec in zip(values, formats, strict=True)]
 
 
 def _explain(named: list[tuple[str, ParityReport]]) -> None:

@@ -3,23 +3,33 @@
 import io
 import os
 import struct
-from collections.abc import Callable
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from vitforge.errors import ImageError
+from vitforge.errors import ImageError, ReadError, TooLargeError
 
-ImageInput = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]
+
+class Encoded(NamedTuple):
+    """A file's bytes, and what messages call it."""
+
+    name: str
+    data: bytes
+
+
+UNNAMED = "The image"
+ImageInput = str | os.PathLike[str] | bytes | Encoded | Image.Image | NDArray[np.uint8]
 
 # Named so that Pillow never reaches a decoder that starts another program, as EPS does.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS, MAX_BYTES = 256_000_000, 1 << 30
 _DECODING_ERRORS = (
     *(OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error),
-    Image.DecompressionBombError,
+    *(KeyError, TypeError, ZeroDivisionError, Image.DecompressionBombError),
 )
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"}
@@ -27,49 +37,74 @@ SUFFIXES = frozenset(
 )
 
 
-def decode(source: ImageInput) -> Image.Image:
-    """Alpha is dropped and the stored colours are kept, as in the pipelines that train models."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The image"
+def encoded(source: ImageInput) -> ImageInput:
+    """A path or bytes as Encoded. A picture that is already in memory stays as it is."""
+    if isinstance(source, bytes):
+        return Encoded(UNNAMED, source)
+    return read_file(source, os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+
+
+def read_file(path: str | os.PathLike[str], name: str) -> Encoded:
     try:
+        with open(path, "rb") as file:
+            check_size(name, size := os.fstat(file.fileno()).st_size)
+            return Encoded(name, file.read(size))
+    except OSError as error:
+        raise ReadError(f"{name} cannot be read: {error.strerror}.") from error
+
+
+def decode(source: ImageInput, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Alpha is dropped and the stored colours are kept, as in the pipelines that train models."""
+    source = encoded(source)
+    with _explained(source.name if isinstance(source, Encoded) else UNNAMED):
         if isinstance(source, Image.Image):
             return _to_rgb(ImageOps.exif_transpose(source))
         if isinstance(source, np.ndarray):
             return _from_array(source)
-        with (
-            io.BytesIO(source)
-            if isinstance(source, bytes)
-            else open(os.fspath(source), "rb") as file
-        ):
-            image = _open(file)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+        if not isinstance(source, Encoded):
+            raise ValueError(f"a {type(source).__name__} is not a path, bytes, image or array")
+        image = read_header(source, max_pixels)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def read_header(source: Encoded, max_pixels: int) -> Image.Image:
+    """The image, held to our limits but not yet decoded.
+
+    Image.open is passed over because its pixel limit, which is below a 200-megapixel phone's, can
+    be raised only for the whole process.
+    """
+    check_size(source.name, len(source.data))
+    with _explained(source.name):
+        image = _reader_for(source.data[:16])(io.BytesIO(source.data), "")
+    if image.width * image.height > max_pixels:
+        raise TooLargeError(
+            f"{source.name} is {image.width}x{image.height}, and the limit is {max_pixels:,} "
+            "pixels. Scale it down."
+        )
+    return image
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise TooLargeError(
+            f"{name} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Scale it down."
+        )
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
     except UnidentifiedImageError as error:
         raise ImageError(
             f"{name} is not an image in one of {', '.join(FORMATS)} or HEIC."
         ) from error
     except _DECODING_ERRORS as error:
-        raise ImageError(f"{name} cannot be read: {str(error).strip()}") from error
-
-
-def _open(file: BinaryIO) -> Image.Image:
-    """Read the header and hold it to our limits.
-
-    Image.open is passed over because its pixel limit, which is below a 200-megapixel phone's, can
-    be raised only for the whole process.
-    """
-    if (size := file.seek(0, os.SEEK_END)) > MAX_BYTES:
-        raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}. Scale it down")
-    file.seek(0)
-    reader = _reader_for(file.read(16))
-    file.seek(0)
-    image = reader(file, "")
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(
-            f"it is {image.width}x{image.height}, and the limit is {MAX_PIXELS:,} pixels. "
-            "Scale it down"
-        )
-    return image
+        raise ImageError(f"{name} cannot be decoded: {str(error).strip()}") from error
 
 
 def _reader_for(prefix: bytes) -> Callable[[BinaryIO, str], Image.Image]:

@@ -47,7 +47,7 @@ def find_images(root: Path) -> list[Path]:
         return [root]
     if not root.is_dir():
         raise InputError(f"{root} does not exist. Name a folder of images.")
-    paths = sorted(_walk(root, frozenset()))
+    paths = sorted(walk_images(root))
     if not paths:
         raise InputError(f"{root} holds no images. Name a folder with JPEG, PNG or WebP files.")
     return paths
@@ -66,18 +66,26 @@ def draw_sample(files: Sequence[ImageFile], limit: int | None) -> Sample:
     return Sample(tuple(chosen.values()), tuple(chosen), len(files))
 
 
-def _walk(folder: Path, ancestors: frozenset[str]) -> Iterator[Path]:
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def has_image_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def walk_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[Path]:
     """Follows links, which data sets are often assembled from, but not round a loop."""
     real = os.path.realpath(folder)
     if real in ancestors:
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            if is_hidden(entry.name):
                 continue
             if entry.is_dir():
-                yield from _walk(Path(entry), ancestors | {real})
-            elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
+                yield from walk_images(Path(entry), ancestors | {real})
+            elif has_image_suffix(entry.name):
                 yield Path(entry)
 
 

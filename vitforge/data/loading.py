@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def load_images(
+def _load_images(
     sources: Iterable[ImageInput], preprocess: Preprocess, ahead: int = 0
 ) -> Iterator[Pixels | ImageError]:
     """Yield each source's pixels, or its error, decoding at least `ahead` images in advance."""
@@ -60,6 +60,7 @@ class LoadedImage:
     pixels: Pixels
     label: int | None
     fingerprint: str
+    path: Path
 
 
 class DistinctImages:
@@ -75,7 +76,7 @@ class DistinctImages:
 
     def __iter__(self) -> Iterator[LoadedImage]:
         self.fingerprints = set()
-        loaded = load_images((file.path for file in self._files), self._preprocess, self._ahead)
+        loaded = _load_images((file.path for file in self._files), self._preprocess, self._ahead)
         for file, pixels in zip(self._files, loaded, strict=True):
             if isinstance(pixels, ImageError):
                 if file.path not in self.unreadable:
@@ -85,7 +86,7 @@ class DistinctImages:
             fingerprint = hashlib.sha256(pixels.data).hexdigest()[:16]
             if fingerprint not in self.fingerprints:
                 self.fingerprints.add(fingerprint)
-                yield LoadedImage(pixels, file.label, fingerprint)
+                yield LoadedImage(pixels, file.label, fingerprint, file.path)
         if not self.fingerprints:
             raise InputError(
                 f"None of the {len(self._files)} images can be read. Give other images."

@@ -17,7 +17,7 @@ Pixels = NDArray[np.uint8]
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MIN_SIDE, MAX_SIDE = 32, 4096
 # Past this many crops' worth of pixels, a sliver of a picture is not resized whole.
-_MAX_RESIZED_CROPS = 64
+MAX_RESIZED_CROPS = 64
 
 
 @dataclass(frozen=True)
@@ -59,18 +59,25 @@ class Preprocess:
 
     def __call__(self, source: ImageInput) -> Pixels:
         """uint8 [H, W, 3], equal to torchvision's and timm's Pillow pipelines."""
-        image = decode(source)
+        return self.fit_image(decode(source))
+
+    def fit_image(self, image: Image.Image) -> Pixels:
+        """The same, of an image that is already decoded."""
         resample = Image.Resampling[self.interpolation.upper()]
-        (height, width), (rows, columns) = self.size, self._resized(image.height, image.width)
-        halve: Callable[[float], int] = round if self.crop_offset == "round" else math.floor
-        top, left = halve((rows - height) / 2), halve((columns - width) / 2)
-        if rows * columns > _MAX_RESIZED_CROPS * height * width:
+        (height, width), (rows, columns, top, left) = self.size, self.geometry(image.size)
+        if rows * columns > MAX_RESIZED_CROPS * height * width:
             across, down = image.width / columns, image.height / rows
             right, bottom = (left + width) * across, (top + height) * down
             box = (left * across, top * down, min(right, image.width), min(bottom, image.height))
             return np.array(image.resize((width, height), resample, box))
         resized = image.resize((columns, rows), resample)
         return np.array(resized.crop((left, top, left + width, top + height)))
+
+    def geometry(self, width_and_height: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The rows and columns that a picture is resized to, and the top and left of its crop."""
+        rows, columns = self._resized(*reversed(width_and_height))
+        halve: Callable[[float], int] = round if self.crop_offset == "round" else math.floor
+        return rows, columns, halve((rows - self.size[0]) / 2), halve((columns - self.size[1]) / 2)
 
     def normalise(self, pixels: Pixels) -> NDArray[np.float32]:
         """uint8 [N, H, W, 3] -> the conventional float32 [N, 3, H, W]."""

@@ -13,11 +13,11 @@ from vitforge.errors import EngineError, UnavailableError
 from vitforge.names import INPUT
 
 # Where NVIDIA's Debian packages and JetPack put it, off the PATH.
-_USUAL_FOLDER = "/usr/src/tensorrt/bin"
+USUAL_FOLDER = "/usr/src/tensorrt/bin"
 
 
 def find_trtexec(name: str) -> str:
-    search = os.pathsep.join([*os.get_exec_path(), _USUAL_FOLDER])
+    search = os.pathsep.join([*os.get_exec_path(), USUAL_FOLDER])
     if path := shutil.which(name, path=search):
         return os.path.abspath(path)
     raise UnavailableError(

@@ -29,9 +29,9 @@ def build_engine(bundle: Bundle, graph: Artifact, gpu_index: int) -> bytes:
     with closing(Gpu(gpu_index)) as gpu, gpu.current(), _explained():
         if graph.precision == "fp8" and gpu.capability < FP8_CAPABILITY:
             raise EngineError(f"{gpu.name} has no FP8. It needs an Ada or Hopper GPU, or later.")
-        here, probes = TorchGpu(gpu_index, gpu.stream()), probe_images(bundle)
+        here = TorchGpu(gpu_index, gpu.stream())
         with here.current():
-            batch = probes[np.arange(bundle.model.max_batch) % len(probes)]
+            batch = probe_images(bundle, bundle.model.max_batch)
             network = network_of(bundle, str(graph.precision), here.device)
             choices = tune(network, torch.from_numpy(batch).to(here.device), here.seconds_for)
         del network

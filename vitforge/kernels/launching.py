@@ -56,10 +56,6 @@ class Launch:
 Launcher = Callable[[Launch], None]
 
 
-def untuned(launch: Launch) -> None:
-    launch.run(launch.tilings[0])
-
-
 def tilings(names: str, *rows: tuple[int, ...]) -> list[Tiling]:
     """Each row gives the BLOCK_<name> sizes, then the warps and the pipeline stages."""
     keys = [*(f"BLOCK_{name}" for name in names), "num_warps", "num_stages"]

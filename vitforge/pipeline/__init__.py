@@ -5,7 +5,20 @@ from vitforge.pipeline.calibrating import calibrate
 from vitforge.pipeline.checking import parity
 from vitforge.pipeline.deploying import deploy
 from vitforge.pipeline.exporting import export
+from vitforge.pipeline.publishing import triton_repo
+from vitforge.pipeline.reporting import report
 from vitforge.pipeline.summary import info
 from vitforge.pipeline.timing import bench
 
-__all__ = ["bench", "build", "calibrate", "deploy", "export", "info", "parity", "trtexec_commands"]
+__all__ = [
+    "bench",
+    "build",
+    "calibrate",
+    "deploy",
+    "export",
+    "info",
+    "parity",
+    "report",
+    "triton_repo",
+    "trtexec_commands",
+]

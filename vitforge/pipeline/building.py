@@ -8,15 +8,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from vitforge import __version__, graphs
-from vitforge.bundle import Artifact, Bundle, Draft, ModelSpec, Target, edit_bundle, open_bundle
+from vitforge.bundle import Artifact, Bundle, Draft, ModelSpec, Target, open_bundle
 from vitforge.bundle.manifest import recipe_of
 from vitforge.engines import cpu, tensorrt
 from vitforge.engines import trtexec as trtexec_program
 from vitforge.errors import EngineError, InputError, UnavailableError
+from vitforge.pipeline.reporting import editing
 from vitforge.pipeline.summary import Summary, summarise
 from vitforge.pipeline.trials import Trial
 from vitforge.progress import track
-from vitforge.runtime.backends import PLACES, DeviceKind, Request, load_fused, survey, target_here
+from vitforge.runtime.backends import DeviceKind, Request, load_fused, survey, target_here
 from vitforge.runtime.cuda import Gpu
 from vitforge.runtime.selection import Engine
 from vitforge.runtime.tensorrt_library import load_tensorrt, version_of
@@ -44,7 +45,7 @@ def build(
         else Request(precision, backend, device)
     )
     program = trtexec_program.find_trtexec(trtexec) if trtexec else None
-    with edit_bundle(bundle) as draft:
+    with editing(bundle) as draft:
         if program:
             errors: list[str] = []
             sources = _graphs(draft, request)
@@ -96,7 +97,7 @@ def build_into(
         (graph, target)
         for target in _build_targets(request, draft.model)
         for graph in sources
-        if graph.precision in PLACES[target.backend, target.device]
+        if (target.backend, target.device) in Request(graph.precision).places()
     ]
     if not jobs:
         raise UnavailableError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vitforge import __version__, graphs
-from vitforge.bundle import Bundle, Draft, edit_bundle
+from vitforge.bundle import Bundle, Draft
 from vitforge.bundle.manifest import recipe_of
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages
@@ -17,6 +17,7 @@ from vitforge.names import CALIBRATED
 from vitforge.options import CALIBRATION_IMAGES, MAX_LOGIT_ERROR
 from vitforge.pipeline.exporting import require_torch
 from vitforge.pipeline.portable import add_graph, has_graph
+from vitforge.pipeline.reporting import editing
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.summary import Summary, info
 from vitforge.progress import track
@@ -39,7 +40,7 @@ def calibrate(
     if not precisions or not set(precisions) <= set(CALIBRATED):
         raise InputError(f"Calibration makes {' and '.join(CALIBRATED)}, not {list(precisions)}.")
     sample = sample_images(images, max_images)
-    with edit_bundle(bundle) as draft:
+    with editing(bundle) as draft:
         calibrate_into(draft, sample, precisions, max_logit_error)
     return info(bundle)
 
@@ -66,10 +67,10 @@ def calibrate_into(
         model.head_name,
         (image.pixels for image in track(images, "Calibrating", len(sample))),
     )
+    settings = {"max_images": len(sample), "max_logit_error": max_logit_error}
     for precision in needed:
-        _add_scales(
-            draft, precision, calibration.scales(precision, max_logit_error), images, recipe
-        )
+        found = calibration.scales(precision, max_logit_error)
+        _add_scales(draft, precision, found, images, recipe, settings)
 
 
 def calibration_fingerprints(bundle: Bundle, precision: str) -> frozenset[str]:
@@ -85,7 +86,12 @@ def _is_current(draft: Draft, precision: str, recipe: str) -> bool:
 
 
 def _add_scales(
-    draft: Draft, precision: str, found: "Scales", images: DistinctImages, recipe: str
+    draft: Draft,
+    precision: str,
+    found: "Scales",
+    images: DistinctImages,
+    recipe: str,
+    settings: dict[str, float],
 ) -> None:
     from vitforge.calibration.quantised import serialise_layers
     from vitforge.export.fp16 import to_fp16
@@ -103,6 +109,7 @@ def _add_scales(
             "images": len(images.fingerprints),
             "unreadable_images": len(images.unreadable),
             "quantised_share": sum(x.multiply_adds for x in found.report if x.quantised) / total,
+            "settings": settings,
             "layers": [asdict(layer) for layer in found.report],
         },
     )

@@ -4,26 +4,29 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitforge.bundle import Draft, edit_bundle
+from vitforge.bundle import Draft
 from vitforge.bundle.reading import MANIFEST
 from vitforge.data.classes import Classes
 from vitforge.data.folders import Sample, find_images
-from vitforge.errors import InputError
+from vitforge.errors import InputError, VitforgeError
 from vitforge.names import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 from vitforge.options import CALIBRATION_IMAGES, DEPLOY_EVAL_IMAGES, MAX_LOGIT_ERROR, ExportOptions
 from vitforge.pipeline.building import build_into
 from vitforge.pipeline.calibrating import calibrate_into
-from vitforge.pipeline.checking import SIMULATED, Evaluation
+from vitforge.pipeline.evaluation import SIMULATED, Evaluation
 from vitforge.pipeline.exporting import export_into, resolve_source
+from vitforge.pipeline.reporting import editing
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.summary import Summary, summarise
 from vitforge.pipeline.timing import time_trial
 from vitforge.pipeline.trials import Trial
 from vitforge.runtime.backends import Request, machine_name, survey
-from vitforge.runtime.selection import Engine, require_engines
+from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
+from vitforge.runtime.selection import Engine, choose, require_engines
 
 if TYPE_CHECKING:
     from vitforge.models.sources import ModelInput
@@ -46,12 +49,14 @@ def deploy(
     max_calibration_images: int = CALIBRATION_IMAGES,
     max_eval_images: int = DEPLOY_EVAL_IMAGES,
     max_logit_error: float = MAX_LOGIT_ERROR,
+    gpu_decode: bool | None = None,
     **options: Any,
 ) -> Summary:
     """Export, calibrate, build, check and time, reusing whatever is unchanged.
 
     `images` calibrate INT8 and `eval` images judge; without `eval`, `images` is split. If `model`
     is itself a bundle, that bundle is finished on this machine. See ExportOptions for `options`.
+    `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
     """
     request = Request(None, backend, device)
     for precision in precisions or ():
@@ -60,7 +65,12 @@ def deploy(
         raise InputError("deploy proves engines on your own images. Give --images or --eval.")
     for folder in filter(None, (images, eval)):
         find_images(Path(folder))  # a mistyped folder should not wait for a download
-    if backend or device:
+    if gpu_decode:
+        decoder_versions()
+        request = Request(None, backend, device or "cuda")
+        if request.device == "cpu":
+            raise InputError("--gpu-decode needs a GPU. Drop it, or --device cpu.")
+    if request != Request():
         found = survey(request.places(), request.gpu_index).values()
         if all(isinstance(here, Exception) for here in found):
             raise next(here for here in found if isinstance(here, Exception))
@@ -72,7 +82,7 @@ def deploy(
     else:
         source = resolve_source(model, Path(bundle), ExportOptions(**options))
 
-    with edit_bundle(bundle, model=source.spec if source else None) as draft:
+    with editing(bundle, model=source.spec if source else None, with_report=True) as draft:
         held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
         wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
@@ -93,6 +103,8 @@ def deploy(
         live = source.reference if source else None
         with closing(Evaluation(draft, judging, live, reuse=True)) as evaluation:
             _try_engines(draft, request, wanted, evaluation)
+            if gpu_decode is not None:
+                _switch_gpu_decoding(draft, request, evaluation, gpu_decode)
     return summarise(draft, request, errors)
 
 
@@ -144,6 +156,20 @@ def _try_engines(
         for precision in SIMULATED:
             if precision in precisions and draft.manifest.find("graph", precision):
                 evaluation.simulate(precision)
+
+
+def _switch_gpu_decoding(draft: Draft, request: Request, evaluation: Evaluation, on: bool) -> None:
+    if not on:
+        kept = (
+            r for r in draft.manifest.verdicts if not (is_gpu_decoded(r) and r.verdict == "pass")
+        )
+        draft.manifest = replace(draft.manifest, verdicts=tuple(kept))
+        return
+    try:
+        with Trial(draft, choose(draft, request)[0]) as trial:
+            evaluation.check_gpu_decoding(trial)
+    except VitforgeError as error:  # the engines' own verdicts are still worth recording
+        log.warning("Decoding stays on the CPU. %s", error)
 
 
 def _untimed_batches(draft: Draft, engine: Engine) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from vitforge import __version__, graphs, host
-from vitforge.bundle import Draft, Target, edit_bundle
+from vitforge.bundle import Draft, Target
 from vitforge.bundle.manifest import recipe_of
 from vitforge.bundle.writing import check_output_folder
 from vitforge.data.probes import make_probes
@@ -16,6 +16,7 @@ from vitforge.errors import WrongResultError
 from vitforge.options import ExportOptions
 from vitforge.pipeline.building import ENGINE_RECIPE
 from vitforge.pipeline.portable import add_graph, has_graph
+from vitforge.pipeline.reporting import editing
 from vitforge.pipeline.summary import Summary, info
 from vitforge.runtime.gate import GATES
 from vitforge.runtime.onnxruntime_runner import open_session, run_session
@@ -33,7 +34,7 @@ RECIPE = recipe_of("export", __version__)
 def export(model: "ModelInput", bundle: str | Path, **options: Any) -> Summary:
     """Write `model` to `bundle` as ONNX, checked against PyTorch. See ExportOptions."""
     source = resolve_source(model, Path(bundle), ExportOptions(**options))
-    with edit_bundle(bundle, model=source.spec) as draft:
+    with editing(bundle, model=source.spec) as draft:
         export_into(draft, source)
     return info(bundle)
 

@@ -12,6 +12,7 @@ from vitforge.bundle.records import Verdict
 from vitforge.errors import UnavailableError
 from vitforge.runtime.backends import Request, survey
 from vitforge.runtime.benchmark import WITH_COPIES
+from vitforge.runtime.gpu_decoding import is_gpu_decoded
 from vitforge.runtime.selection import choose, engine_name
 
 
@@ -117,6 +118,10 @@ def _engine_rows(
             timing=max(timings, key=lambda timing: timing.images_per_second, default=None),
             is_default=chosen == (engine, check.target),
         )
+    decoded = (r for r in manifest.verdicts if is_gpu_decoded(r) and r.engine == engine.sha256)
+    for target in dict.fromkeys(report.target for report in decoded):
+        if report := manifest.report(engine, target):
+            yield Row(report.name, *identity[1:], report.verdict, report.reason, target, report)
 
 
 def _simulated_rows(bundle: Bundle, graph: Artifact) -> Iterator[Row]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
-
-from vitforge.bundle import Timing, edit_bundle
+from vitforge.bundle import Timing
 from vitforge.errors import InputError, WrongResultError
 from vitforge.options import BENCH_BATCHES, BENCH_SECONDS, MAX_BATCH_LIMIT
+from vitforge.pipeline.reporting import editing
 from vitforge.pipeline.trials import Trial
 from vitforge.progress import track
 from vitforge.runtime.backends import Request, machine_name
@@ -43,7 +42,7 @@ def bench(
     if not 0 < seconds <= 600:
         raise InputError(f"A figure takes above 0 and at most 600 seconds, not {seconds}.")
     timings = {}
-    with edit_bundle(bundle, allow_read_only=True) as draft:
+    with editing(bundle, allow_read_only=True) as draft:
         for engine in require_engines(draft, Request(precision, backend, device)):
             with Trial(draft, engine) as trial:
                 if not trial.find_fault():
@@ -55,9 +54,9 @@ def bench(
 
 def time_trial(trial: Trial, batch_sizes: Sequence[int], seconds: float) -> list[Timing]:
     draft, engine = trial.draft, trial.engine
-    probes, timings = probe_images(draft), []
+    timings = []
     for size in track(batch_sizes, f"Timing {engine.name}", len(batch_sizes)):
-        batch = probes[np.arange(size) % len(probes)]
+        batch = probe_images(draft, size)
         for scope, speed in time_runner(
             trial.runner, batch, draft.model.max_batch, seconds
         ).items():

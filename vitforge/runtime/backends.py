@@ -48,6 +48,16 @@ class Request:
             offered = "; ".join(f"{b} on {d}: {', '.join(p)}" for (b, d), p in PLACES.items())
             raise InputError(f"There is no such engine as {self}. There are {offered}.")
 
+    @classmethod
+    def for_each_device(
+        cls, precision: str | None, backend: str | None, devices: str | None
+    ) -> list["Request"]:
+        """`devices` may list GPUs, as `cuda:0,1` or `cuda:0,cuda:1`."""
+        if not re.fullmatch(r"cuda:\d+(, ?(cuda:)?\d+)+", devices or ""):
+            return [cls(precision, backend, devices)]
+        indices = dict.fromkeys(map(int, re.findall(r"\d+", devices or "")))
+        return [cls(precision, backend, f"cuda:{index}") for index in indices]
+
     @property
     def gpu_index(self) -> int:
         return int((self.device or "").partition(":")[2] or 0)
@@ -68,11 +78,12 @@ class Request:
 
 def target_here(backend: str, kind: DeviceKind, gpu_index: int = 0) -> Target:
     """This machine as `backend` would run on it. Raises UnavailableError if it cannot."""
+    if backend == "fused":
+        gpu = Gpu(gpu_index)
+        return Target(backend, kind, gpu.name, _fused_version(gpu))
     hardware = host.cpu_kind() if kind == "cpu" else Gpu(gpu_index).name
     if backend == "onnxruntime":
         return Target(backend, kind, hardware, load_onnxruntime(kind).__version__)
-    if backend == "fused":
-        return Target(backend, kind, hardware, _fused_version(Gpu(gpu_index)))
     return Target(backend, kind, hardware, version_of(load_tensorrt(backend)))
 
 

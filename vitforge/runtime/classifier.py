@@ -3,8 +3,9 @@
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ import numpy as np
 from PIL import Image
 
 from vitforge.bundle import Bundle, open_bundle
+from vitforge.bundle.manifest import recipe_of
 from vitforge.data.decoding import ImageInput
-from vitforge.data.loading import batched, load_images
+from vitforge.data.loading import batched
 from vitforge.data.preprocess import Pixels
 from vitforge.errors import BundleError, EngineError, ImageError, InputError, WrongResultError
+from vitforge.options import TOP_K
 from vitforge.runtime.backends import Request
+from vitforge.runtime.conveyor import Conveyor, Source
 from vitforge.runtime.device_arrays import DeviceArray
-from vitforge.runtime.runner import Batch, Logits
-from vitforge.runtime.selection import choose, open_engine
+from vitforge.runtime.replica import Replica
+from vitforge.runtime.runner import Batch, Logits, softmax
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +38,21 @@ class Prediction:
 
 
 class Classifier:
-    """One engine of a bundle, held in memory. Safe to call from several threads."""
+    """A bundle's engine, held in memory on one device or several. Safe to share between threads.
 
-    def __init__(self, bundle: Bundle, request: Request) -> None:
+    `fingerprint` is the same for two classifiers only if they compute the same thing.
+    """
+
+    def __init__(self, bundle: Bundle, requests: Sequence[Request]) -> None:
         self.model = bundle.model
-        self.engine, self.reason = choose(bundle, request)
-        self._runner = open_engine(bundle, self.engine)
-        self._closer = weakref.finalize(self, self._runner.close)
+        with ExitStack() as opened:
+            self.replicas = [opened.enter_context(closing(Replica(bundle, r))) for r in requests]
+            if len({replica.engine.precision for replica in self.replicas}) > 1:
+                engines = ", ".join(f"{r.device}: {r.engine.name}" for r in self.replicas)
+                raise InputError(f"The devices' defaults differ ({engines}). Name one precision.")
+            self._closer = weakref.finalize(self, opened.pop_all().close)
+        self.engine, self.reason = self.replicas[0].engine, self.replicas[0].reason
+        self.fingerprint = recipe_of(self.engine.artifact.sources, asdict(self.model))
         log.info("Running %s: %s.", self.engine.name, self.reason)
         if self.model.random_weights:
             log.warning("This bundle has random weights: its answers mean nothing.")
@@ -55,20 +67,17 @@ class Classifier:
         A GPU engine also reads anything with `__cuda_array_interface__`, where it lies. A bundle
         exported with `--input float` also takes normalised float32 [N, 3, H, W].
         """
-        if self.model.output != "logits":
-            raise InputError(f"This bundle outputs the {self.model.output}. Call features().")
+        self.require_classes()
         return self._run(batch)
 
     def features(self, batch: Any) -> Any:
         """An embedding bundle's float32 [N, C], or a pyramid bundle's list of [N, C, H, W]."""
         if self.model.output == "logits":
             raise InputError("This bundle outputs logits. Export it with --output for features.")
-        parts = np.split(self._run(batch), np.cumsum(self.model.output_widths)[:-1], axis=1)
-        shapes = self.model.output_shapes.values()
-        maps = [part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
+        maps = list(self.model.split_outputs(self._run(batch)).values())
         return maps if self.model.output == "pyramid" else maps[0]
 
-    def predict(self, images: Iterable[ImageInput], top_k: int = 5) -> list[Prediction]:
+    def predict(self, images: Iterable[ImageInput], top_k: int = TOP_K) -> list[Prediction]:
         """Classify paths, encoded bytes, PIL images or RGB arrays. A bad one raises ImageError."""
         predictions = []
         for result in self.predict_each(images, top_k):
@@ -78,27 +87,40 @@ class Classifier:
         return predictions
 
     def predict_each(
-        self, images: Iterable[ImageInput], top_k: int = 5
-    ) -> Iterator[Prediction | ImageError]:
-        """As `predict`, but lazily, and yielding a bad image's error in its place."""
+        self, images: Iterable[Source], top_k: int = TOP_K, *, readers: int = 0
+    ) -> Generator[Prediction | ImageError, None, None]:
+        """As `predict`, but lazily, and yielding a bad image's error in its place.
+
+        On slow storage, `readers` images are read at once.
+        """
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise InputError("predict takes a list of images. For one, call predict([image]).")
-        if top_k < 1:
-            raise InputError(f"top_k must be 1 or more, not {top_k}.")
-        step = self.model.max_batch
-        for loaded in batched(load_images(images, self.model.preprocess, ahead=step), step):
-            good = [pixels for pixels in loaded if not isinstance(pixels, ImageError)]
-            ranked = iter(self.rank(self.logits(np.stack(good)), top_k) if good else ())
-            yield from (x if isinstance(x, ImageError) else next(ranked) for x in loaded)
+        require_top_k(top_k)
+        self.require_classes()
+        self._require_open()
+        with closing(Conveyor(self.model, self.replicas, readers=readers)) as conveyor:
+            for results in batched(conveyor.map(images), conveyor.step):
+                good = [row for row in results if not isinstance(row, ImageError)]
+                ranked = iter(self.rank(np.concatenate(good), top_k) if good else ())
+                yield from (x if isinstance(x, ImageError) else next(ranked) for x in results)
 
-    def rank(self, logits: Logits, top_k: int) -> list[Prediction]:
+    def require_classes(self) -> None:
+        if self.model.output != "logits":
+            raise InputError(
+                f"This bundle outputs the {self.model.output}, not classes. "
+                "Call features(), or ask a server for its tensors."
+            )
+
+    def require_finite(self, logits: Logits) -> None:
         if not np.isfinite(logits).all():
             raise WrongResultError(
                 f"The {self.engine.name} engine gave non-finite logits. Use precision fp32."
             )
-        weights = np.exp(logits - logits.max(1, keepdims=True))
+
+    def rank(self, logits: Logits, top_k: int) -> list[Prediction]:
+        self.require_finite(logits)
         best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        probabilities = np.take_along_axis(weights, best, 1) / weights.sum(1, keepdims=True)
+        probabilities = np.take_along_axis(softmax(logits), best, 1)
         names = self.model.classes.names
         return [
             Prediction(indices, [names[index] for index in indices], row)
@@ -117,13 +139,19 @@ class Classifier:
     def __repr__(self) -> str:
         return f"<Classifier {self.model.name}: {self.engine.name} ({self.reason})>"
 
-    def _run(self, batch: Any) -> Logits:
+    def _require_open(self) -> None:
         if not self._closer.alive:
             raise EngineError("This classifier has been closed. Load the bundle again.")
+
+    def _run(self, batch: Any) -> Logits:
+        self._require_open()
         images = self._checked(batch)
         if not len(images):
             return np.empty((0, sum(self.model.output_widths)), np.float32)
-        return self._runner.run(images)
+        if len(self.replicas) == 1 or isinstance(images, DeviceArray):
+            return self.replicas[0].run(images)
+        with closing(Conveyor(self.model, self.replicas)) as conveyor:
+            return np.concatenate([job.result() for job in conveyor.submit_tensor(images)])
 
     def _checked(self, batch: Any) -> Batch:
         model, images = self.model, batch
@@ -147,17 +175,25 @@ class Classifier:
         return images
 
 
+def require_top_k(top_k: int) -> None:
+    if top_k < 1:
+        raise InputError(f"top_k must be 1 or more, not {top_k}.")
+
+
 def load(
     bundle: str | Path,
     precision: str | None = None,
     backend: str | None = None,
     device: str | None = None,
 ) -> Classifier:
-    """Open the fastest engine of `bundle` that passed parity here, among those that fit."""
-    request, opened = Request(precision, backend, device), open_bundle(bundle)
+    """Open the fastest engine of `bundle` that passed parity here, among those that fit.
+
+    With `device="cuda:0,1"`, each of those GPUs gets a replica.
+    """
+    requests, opened = Request.for_each_device(precision, backend, device), open_bundle(bundle)
     while True:
         try:
-            return Classifier(opened, request)
+            return Classifier(opened, requests)
         except BundleError:
             # A writer may have committed between our reading the manifest and its files.
             stale, opened = opened, open_bundle(bundle)

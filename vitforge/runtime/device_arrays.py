@@ -1,7 +1,7 @@
 """Images that are already on a GPU, as PyCUDA, CuPy and torch describe them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class DeviceArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     stream: int
+    owner: Any = field(compare=False, repr=False)  # kept so that the memory is not freed
 
     @classmethod
     def of(cls, array: Any) -> "DeviceArray":
@@ -34,9 +35,8 @@ class DeviceArray:
                 "Pass a contiguous copy."
             )
         # torch names no stream at all, so an unnamed one is taken to be the default stream.
-        return cls(
-            int(interface["data"][0]), shape, dtype, interface.get("stream") or LEGACY_STREAM
-        )
+        stream = interface.get("stream") or LEGACY_STREAM
+        return cls(int(interface["data"][0]), shape, dtype, stream, array)
 
     @property
     def nbytes(self) -> int:

@@ -60,6 +60,15 @@ def run_session(session: Any, images: Pixels) -> Logits:
         return side_by_side(session.run(None, {INPUT: images}))
 
 
+def cpu_step(model: ModelSpec) -> int:
+    """A batch that gives each core a few pieces. A larger one only makes its first image wait."""
+    return min(model.max_batch, 4 * host.core_count() * _piece_size(model))
+
+
+def _piece_size(model: ModelSpec) -> int:
+    return max(1, PIECE_PIXELS // int(np.prod(model.preprocess.size)))
+
+
 class CpuRunner:
     """Runs a batch as small pieces on one single-threaded stream a core.
 
@@ -69,7 +78,7 @@ class CpuRunner:
     def __init__(self, graph: bytes, model: ModelSpec, *, as_written: bool = False) -> None:
         self._open = partial(open_session, graph, as_written=as_written)
         self._cores = host.core_count()
-        self._piece = max(1, PIECE_PIXELS // int(np.prod(model.preprocess.size)))
+        self._piece = _piece_size(model)
         self._sessions: dict[int, Any] = {}
         self._opening = threading.Lock()
         self._streams = ThreadPoolExecutor(self._cores, thread_name_prefix="vitforge-stream")

@@ -2,7 +2,10 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from vitforge.bundle import ModelSpec
 from vitforge.data.loading import LoadedImage, batched
 from vitforge.runtime.gate import Counts, Gate
-from vitforge.runtime.runner import Batch, Logits, Runner
+from vitforge.runtime.runner import Batch, Logits, Runner, softmax
 
 BATCH = 32
 UNLABELLED = -1
@@ -41,6 +44,32 @@ class Remembering:
         self._runner.close()
 
 
+class VaryingBatches:
+    """Runs each batch as one image, then two, then the rest."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def run(self, batch: Batch) -> Logits:
+        parts = [batch[:1], batch[1:3], batch[3:]]
+        return np.concatenate([self._runner.run(part) for part in parts if len(part)])
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+@dataclass(frozen=True)
+class Flip:
+    """An image whose class changed. Each side's probabilities are of (`answer`, `wanted`)."""
+
+    path: Path
+    label: int | None
+    answer: int
+    wanted: int
+    probabilities: tuple[float, float]
+    reference_probabilities: tuple[float, float]
+
+
 def compare(
     runner: Runner,
     reference: Runner,
@@ -48,8 +77,15 @@ def compare(
     gate: Gate,
     model: ModelSpec,
     calibrated_on: frozenset[str] = frozenset(),
+    *,
+    from_files: Callable[[list[Path]], Batch] | None = None,
+    flips: list[Flip] | None = None,
 ) -> Counts:
-    """Images whose fingerprint is in `calibrated_on` are left out, and counted as such."""
+    """Images whose fingerprint is in `calibrated_on` are left out, and counted as such.
+
+    With `from_files`, the runner gets its input from that, and only the reference gets Pillow's.
+    Each image whose class changed is added to `flips`.
+    """
     widths = model.output_widths
     counts = Counts(squared_error=[0.0] * len(widths), squared_reference=[0.0] * len(widths))
     for batch in batched(images, min(BATCH, model.max_batch)):
@@ -57,10 +93,23 @@ def compare(
         labels = np.array([UNLABELLED if image.label is None else image.label for image in batch])
         fresh = np.array([image.fingerprint not in calibrated_on for image in batch])
         counts.calibration_images += int((~fresh).sum())
-        if fresh.any():
+        if judged := list(compress(batch, fresh)):
             expected = reference.run(pixels)[fresh]
-            count(counts, runner.run(pixels[fresh]), expected, labels[fresh], gate, widths)
+            logits = runner.run(
+                from_files([x.path for x in judged]) if from_files else pixels[fresh]
+            )
+            count(counts, logits, expected, labels[fresh], gate, widths)
+            if flips is not None and model.classes.names:
+                flips += _flips(judged, logits, expected)
     return counts
+
+
+def _flips(images: list[LoadedImage], logits: Logits, expected: Logits) -> Iterator[Flip]:
+    for image, ours, theirs in zip(images, logits, expected, strict=True):
+        answer, wanted = int(ours.argmax()), int(theirs.argmax())
+        if answer != wanted and np.isfinite([ours, theirs]).all():
+            shares = softmax(np.stack([ours, theirs]))[:, [answer, wanted]].tolist()
+            yield Flip(image.path, image.label, answer, wanted, *map(tuple, shares))
 
 
 def count(

@@ -20,6 +20,11 @@ def side_by_side(outputs: Sequence[NDArray[Any]]) -> Logits:
     return flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
 
 
+def softmax(logits: Logits) -> Logits:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
 class Runner(Protocol):
     def run(self, batch: Batch) -> Logits:
         """The graph's input -> a new float32 [N, values], for any N >= 1, from any thread.

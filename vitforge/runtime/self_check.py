@@ -63,10 +63,10 @@ def build_batches(max_batch: int) -> list[int]:
     return sorted({*LOAD_BATCHES, 3, max_batch})
 
 
-def probe_images(bundle: Bundle) -> Pixels:
-    """As the bundle's engines take them."""
-    stored = safetensors.numpy.load(bundle.read(bundle.require("probes")))
-    return bundle.model.as_input(stored["images"])
+def probe_images(bundle: Bundle, count: int | None = None) -> Pixels:
+    """As the bundle's engines take them; repeated in turn to make `count`."""
+    images = safetensors.numpy.load(bundle.read(bundle.require("probes")))["images"]
+    return bundle.model.as_input(images[np.arange(count or len(images)) % len(images)])
 
 
 def read_probes(bundle: Bundle, precision: str) -> Probes:

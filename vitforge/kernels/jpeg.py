@@ -1,0 +1,42 @@
+"""Decode JPEGs with nvJPEG, through TorchCodec, and resize and crop them where they lie."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import interpolate
+from torchcodec.decoders import decode_jpeg
+
+from vitforge.data.decoding import Encoded
+from vitforge.data.preprocess import Preprocess
+from vitforge.errors import ImageError
+from vitforge.runtime.device_arrays import DeviceArray
+from vitforge.runtime.runner import Batch
+
+
+class JpegDecoder:
+    """On the device `cpu` the same steps run through libjpeg-turbo, as the tests do."""
+
+    def __init__(self, preprocess: Preprocess, device: str) -> None:
+        self._preprocess, self._device = preprocess, torch.device(device)
+
+    @torch.inference_mode()
+    def __call__(self, jpegs: Sequence[Encoded]) -> Batch:
+        try:
+            images = decode_jpeg([jpeg.data for jpeg in jpegs], mode="RGB", device=self._device)
+            batch = torch.stack([self._fit(image) for image in images])
+        except RuntimeError as error:
+            raise ImageError(f"A JPEG cannot be decoded on {self._device}: {error}") from error
+        return DeviceArray.of(batch) if batch.is_cuda else batch.numpy()
+
+    def _fit(self, image: torch.Tensor) -> torch.Tensor:
+        """uint8 [3, h, w] -> uint8 [H, W, 3]."""
+        height, width = self._preprocess.size
+        rows, columns, top, left = self._preprocess.geometry((image.shape[2], image.shape[1]))
+        # As Pillow does: across and then down, back to 8 bits after each. Only with antialias does
+        # torch use Pillow's filters.
+        mode, x = self._preprocess.interpolation, image[None].float()
+        x = interpolate(x, (x.shape[2], columns), mode=mode, antialias=True)
+        x = x[..., left : left + width].round().clamp_(0, 255)
+        x = interpolate(x, (rows, width), mode=mode, antialias=True)
+        x = x[0, :, top : top + height].round().clamp_(0, 255)
+        return x.to(torch.uint8).permute(1, 2, 0)

@@ -1,0 +1,172 @@
+"""Judge engines against a reference, on one sample of images."""
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vitforge.bundle import Artifact, Draft, ParityReport, Target
+from vitforge.data.decoding import encoded, read_file
+from vitforge.data.folders import Sample
+from vitforge.data.loading import DistinctImages, LoadedImage
+from vitforge.engines import simulation
+from vitforge.pipeline.calibrating import calibration_fingerprints
+from vitforge.pipeline.outcomes import ClassRecall
+from vitforge.pipeline.trials import Trial
+from vitforge.progress import track
+from vitforge.runtime.backends import target_here
+from vitforge.runtime.gate import GATES, Counts, Judgement, judge
+from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
+from vitforge.runtime.parity import BATCH, Flip, Remembering, VaryingBatches, compare
+from vitforge.runtime.runner import Batch, Runner
+from vitforge.runtime.self_check import read_probes
+from vitforge.service.remote import RemoteRunner
+
+PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
+SIMULATED = ("fp16", "int8", "fp8")
+
+
+class Evaluation:
+    """A sample of images and the reference's answers to them.
+
+    The reference is `live` if given, else the bundle's weights in PyTorch, else fp32.onnx.
+    With `reuse`, a verdict already reached on the same images stands.
+    """
+
+    def __init__(self, draft: Draft, sample: Sample, live: Any = None, reuse: bool = False) -> None:
+        self._draft, self._sample, self._live = draft, sample, live
+        self._reuse = reuse and live is None  # nothing shows that a module is the same as before
+        self._images = DistinctImages(sample, draft.model.preprocess, ahead=BATCH)
+        self.recall: dict[str, list[ClassRecall]] = {}
+        self.flips: dict[str, list[Flip]] = {}
+        has_torch = importlib.util.find_spec("torch") is not None
+        self.reference_name = (
+            LIVE_MODULE if live is not None else PYTORCH if has_torch else FP32_GRAPH
+        )
+
+    def check(self, trial: Trial) -> ParityReport:
+        engine = trial.engine
+        if fault := trial.find_fault():
+            return self._self_check_failure(engine.artifact, engine.here, fault)
+        return self._known(engine.artifact, engine.here) or self._judge(
+            engine.artifact, engine.here, trial.runner, engine.name
+        )
+
+    def check_gpu_decoding(self, trial: Trial) -> ParityReport:
+        """The engine on the GPU's pixels, against the reference on Pillow's, by the same gate.
+
+        Only images that the GPU would decode count, or a folder of PNGs would pass it unseen.
+        """
+        engine, decoder = trial.engine, open_decoder(self._draft.model, trial.engine)
+        target = decoding_target(engine.here)
+        return self._known(engine.artifact, target) or self._judge(
+            *(engine.artifact, target, trial.runner, "decoding on the GPU"),
+            images=(image for image in self._images if suits_gpu(encoded(image.path))),
+            from_files=lambda paths: decoder([read_file(path, str(path)) for path in paths]),
+        )
+
+    def check_server(self, server: RemoteRunner, precision: str) -> ParityReport:
+        engine = replace(self._draft.require("graph", precision), kind="engine")
+        target = Target(server.url, "remote", version=server.server)
+        sizes = sorted({1, min(2, server.max_batch), server.max_batch})
+        if fault := read_probes(self._draft, precision).find_fault(server, sizes):
+            return self._self_check_failure(engine, target, fault)
+        return self._judge(engine, target, VaryingBatches(server), server.url)
+
+    def simulate(self, precision: str) -> ParityReport:
+        graph, here = self._draft.require("graph", precision), target_here("onnxruntime", "cpu")
+        if known := self._known(graph, here):
+            return known
+        with closing(simulation.simulate(self._draft, graph)) as runner:
+            return self._judge(graph, here, runner, f"{graph.file}, simulated")
+
+    def close(self) -> None:
+        if "_reference" in vars(self):
+            self._reference.close()
+
+    @cached_property
+    def _reference(self) -> Runner:
+        if self.reference_name == FP32_GRAPH:
+            return Remembering(
+                simulation.simulate(self._draft, self._draft.require("graph", "fp32"))
+            )
+        from vitforge.models.reference import TorchRunner, source_model
+
+        module = source_model(self._draft) if self._live is None else self._live
+        return Remembering(TorchRunner.of(module, self._draft.model))
+
+    def _known(self, artifact: Artifact, here: Target) -> ParityReport | None:
+        wanted = (artifact.sha256, here, self._sample.key, self.reference_name)
+        verdicts = self._draft.manifest.verdicts if self._reuse else ()
+        return next(
+            (r for r in verdicts if (r.engine, r.target, r.image_set, r.reference) == wanted), None
+        )
+
+    def _self_check_failure(self, artifact: Artifact, here: Target, fault: str) -> ParityReport:
+        failure = Judgement("fail", f"it failed its self-check: {fault}")
+        return self._report(artifact, here, Counts(), failure)
+
+    def _judge(
+        self,
+        artifact: Artifact,
+        here: Target,
+        runner: Runner,
+        name: str,
+        images: Iterable[LoadedImage] | None = None,
+        from_files: Callable[[list[Path]], Batch] | None = None,
+    ) -> ParityReport:
+        model, gate = self._draft.model, GATES[str(artifact.precision)]
+        used = calibration_fingerprints(self._draft, str(artifact.precision))
+        images = track(images or self._images, f"Checking {name}", len(self._sample))
+        flips: list[Flip] = []
+        counts = compare(
+            runner, self._reference, images, gate, model, used, from_files=from_files, flips=flips
+        )
+        judgement = judge(counts, gate, len(model.classes.names), model.random_weights)
+        report = self._report(artifact, here, counts, judgement)
+        self._draft.record(report)
+        self.flips[report.name] = flips
+        self.recall[report.name] = [
+            ClassRecall(
+                index,
+                model.classes.names[index],
+                n["images"],
+                n["right"] / n["images"],
+                n["reference"] / n["images"],
+            )
+            for index, n in sorted(counts.by_class.items())
+        ]
+        return report
+
+    def _report(
+        self, artifact: Artifact, here: Target, counts: Counts, judgement: Judgement
+    ) -> ParityReport:
+        has_classes = bool(self._draft.model.classes.names)
+
+        def share(count: int, total: int) -> float | None:
+            return count / total if total else None
+
+        return ParityReport(
+            engine=artifact.sha256,
+            target=here,
+            precision=str(artifact.precision),
+            simulated=artifact.kind == "graph",
+            reference=self.reference_name,
+            image_set=self._sample.key,
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            images=counts.images,
+            labelled_images=counts.labelled,
+            agreement=share(counts.images - counts.flips, counts.images) if has_classes else None,
+            top1=share(counts.correct, counts.labelled),
+            reference_top1=share(counts.reference_correct, counts.labelled),
+            logit_error=counts.logit_error,
+            flips=counts.flips * has_classes,
+            tied_flips=counts.tied_flips * has_classes,
+            more_images=judgement.more_images,
+            calibration_images=counts.calibration_images,
+            unreadable_images=len(self._images.unreadable),
+        )

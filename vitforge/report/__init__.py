@@ -1,0 +1,1 @@
+"""Results as people read them: the HTML pages, and the wording they share with the terminal."""

@@ -1,0 +1,84 @@
+"""When JPEGs are decoded on the GPU: only where parity has passed through that decoder.
+
+nvJPEG's pixels are near Pillow's but not equal, so the engine's own verdict does not cover them.
+Its verdict is recorded under a target of its own, which names the decoder and its version.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+
+from PIL import ExifTags
+
+from vitforge import host
+from vitforge.bundle import Bundle, ModelSpec, ParityReport, Target
+from vitforge.data import decoding
+from vitforge.data.decoding import Encoded, ImageInput, read_header
+from vitforge.errors import InputError, UnavailableError
+from vitforge.runtime.runner import Batch
+from vitforge.runtime.selection import Engine
+
+log = logging.getLogger(__name__)
+
+# Gives the engine's input for JPEGs that suit the GPU, or raises ImageError.
+GpuDecoder = Callable[[Sequence[Encoded]], Batch]
+
+SUFFIX = "+nvjpeg"
+INTERPOLATIONS = ("bicubic", "bilinear")
+# Larger pictures, and slivers that resize to a great length, are left to Pillow.
+MAX_PIXELS, MAX_ASPECT = 16_000_000, 4
+_PURPOSE, _REMEDY = "Decoding on the GPU", host.install_extra("nvjpeg")
+
+
+def suits_gpu(source: ImageInput, max_pixels: int = decoding.MAX_PIXELS) -> bool:
+    """Whether it is a whole, upright, grey or colour JPEG: the kind that both decoders agree on."""
+    if not isinstance(source, Encoded) or not source.data.endswith(b"\xff\xd9"):
+        return False
+    image = read_header(source, max_pixels)
+    return (
+        (image.format, image.mode) in (("JPEG", "RGB"), ("JPEG", "L"))
+        and image.width * image.height <= MAX_PIXELS
+        and max(image.size) <= MAX_ASPECT * min(image.size)
+        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    )
+
+
+def decoder_versions() -> str:
+    try:
+        return ", ".join(f"{name} {metadata.version(name)}" for name in ("torchcodec", "torch"))
+    except metadata.PackageNotFoundError as error:
+        raise UnavailableError(f"{_PURPOSE} needs {error.name}. {_REMEDY}") from error
+
+
+def decoding_target(here: Target) -> Target:
+    version = f"{here.version}; {decoder_versions()}"
+    return replace(here, backend=here.backend + SUFFIX, version=version)
+
+
+def is_gpu_decoded(report: ParityReport) -> bool:
+    return report.target.backend.endswith(SUFFIX)
+
+
+def open_decoder(model: ModelSpec, engine: Engine) -> GpuDecoder:
+    if model.input != "uint8" or model.preprocess.interpolation not in INTERPOLATIONS:
+        raise InputError(f"{_PURPOSE} needs uint8 input, and bicubic or bilinear resizing.")
+    module = host.require("vitforge.kernels.jpeg", _PURPOSE, _REMEDY)  # by name: it imports torch
+    return module.JpegDecoder(model.preprocess, f"cuda:{engine.gpu_index}")
+
+
+def proven_decoder(bundle: Bundle, engine: Engine) -> GpuDecoder | None:
+    manifest = bundle.manifest
+    passes = (r for r in manifest.verdicts if is_gpu_decoded(r) and r.verdict == "pass")
+    if not any(report.engine == engine.artifact.sha256 for report in passes):
+        return None
+    with suppress(UnavailableError):
+        if manifest.verdict(engine.artifact, decoding_target(engine.here)) == "pass":
+            log.info("Decoding JPEGs on cuda:%d.", engine.gpu_index)
+            return open_decoder(bundle.model, engine)
+    recheck = bundle.command("deploy", "--eval", "DIR", "--gpu-decode")
+    log.warning(
+        "Decoding on the CPU: the GPU's decoder has not passed as it is here. Run %s.", recheck
+    )
+    return None

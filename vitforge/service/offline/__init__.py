@@ -1,0 +1,1 @@
+"""Resumable jobs over many images, on one machine or on Ray."""

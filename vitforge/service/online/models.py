@@ -1,0 +1,82 @@
+"""One bundle as the server holds it."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from vitforge.engines.triton import VERSION, model_config
+from vitforge.errors import DeviceLostError
+from vitforge.names import INPUT
+from vitforge.runtime.batcher import Job
+from vitforge.runtime.classifier import Classifier
+from vitforge.runtime.conveyor import Conveyor
+from vitforge.runtime.runner import Logits
+from vitforge.runtime.self_check import LOAD_BATCHES
+from vitforge.service.kserve import datatype_of
+from vitforge.service.online.metrics import Metrics, ModelMetrics
+
+WATCH_SECONDS = 5.0
+
+
+class ServedModel:
+    """Self-checked on being made, whatever the bundle records. That also warms the engines."""
+
+    def __init__(
+        self, name: str, classifier: Classifier, metrics: Metrics, max_pixels: int
+    ) -> None:
+        self.name, self.classifier, self.spec = name, classifier, classifier.model
+        self.metrics = ModelMetrics(metrics, name)
+        self.labels = () if self.spec.classes.are_numbered else self.spec.classes.names
+        for replica in classifier.replicas:
+            replica.check(
+                sorted({min(size, replica.step) for size in LOAD_BATCHES} | {replica.step})
+            )
+            metrics.ready.labels(name, replica.device).set_function(lambda r=replica: not r.fault)  # type: ignore[misc]
+        self.conveyor = Conveyor(
+            self.spec, classifier.replicas, max_pixels=max_pixels, observer=self.metrics.batch_ran
+        )
+
+    @property
+    def fault(self) -> str | None:
+        """Why it is not ready. While any replica is left, it still answers."""
+        return next((replica.fault for replica in self.classifier.replicas if replica.fault), None)
+
+    async def gather(self, jobs: Sequence[Job]) -> Logits:
+        """The jobs' rows. If one fails, or the client leaves, the others are dropped."""
+        self.metrics.depth.inc(images := sum(job.size for job in jobs))
+        try:
+            return np.concatenate([await asyncio.wrap_future(job) for job in jobs])
+        finally:
+            self.metrics.depth.dec(images)
+            for job in jobs:
+                job.cancel()
+
+    async def watch(self) -> None:
+        """Finds a GPU that was lost while idle, or that has begun to answer wrongly."""
+        while gpus := [r for r in self.classifier.replicas if r.on_gpu and not r.fault]:
+            await asyncio.sleep(WATCH_SECONDS)
+            for replica in gpus:
+                with suppress(DeviceLostError):
+                    await asyncio.to_thread(replica.check, [1])
+
+    def metadata(self) -> dict[str, Any]:
+        def tensor(name: str, datatype: str, shape: Sequence[int]) -> dict[str, Any]:
+            return {"name": name, "datatype": datatype, "shape": [-1, *shape]}
+
+        spec = self.spec
+        return {
+            "name": self.name,
+            "versions": [VERSION],
+            "platform": "vitforge",
+            "inputs": [tensor(INPUT, datatype_of(spec.input_dtype), spec.input_shape(0)[1:])],
+            "outputs": [tensor(name, "FP32", shape) for name, shape in spec.output_shapes.items()],
+        }
+
+    def config(self) -> dict[str, Any]:
+        return model_config(self.name, self.spec, self.classifier.engine.precision, "vitforge")
+
+    def close(self) -> None:
+        self.conveyor.close()

@@ -1,0 +1,177 @@
+"""The server's URLs, and how errors become replies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from vitforge import __version__
+from vitforge.engines.triton import VERSION
+from vitforge.errors import DeviceLostError, InputError, TooLargeError, VitforgeError
+from vitforge.service.online import inference
+from vitforge.service.online.access import Access
+from vitforge.service.online.admission import Budget, Refusal, Ticket, try_later
+from vitforge.service.online.bodies import TRANSFER_SECONDS
+from vitforge.service.online.metrics import Metrics
+from vitforge.service.online.models import ServedModel
+
+log = logging.getLogger(__name__)
+
+Endpoint = Callable[[ServedModel, web.Request, Ticket], Awaitable[web.Response]]
+
+EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "statistics")
+_PAGE = {"/": ("index.html", "text/html"), "/page.js": ("page.js", "text/javascript")}
+_PAGE_POLICY = (
+    "default-src 'self'; style-src 'unsafe-inline'; img-src blob: data:; frame-ancestors 'none'"
+)
+# Orchestrators probe these with no key, and the page holds nothing of the models.
+_OPEN = {"/v2/health/live", "/v2/health/ready", *_PAGE}
+_NOT_READY = 400  # the protocol says "4xx for false", and Triton uses this one
+_CLIENT_LEFT = 499
+
+
+class Routes:
+    def __init__(
+        self, models: dict[str, ServedModel], budget: Budget, metrics: Metrics, access: Access
+    ) -> None:
+        self._models, self._budget, self._metrics, self._access = models, budget, metrics, access
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard])
+        get, post = app.router.add_get, app.router.add_post
+        get("/v2/models/stats", self._statistics)
+        for model in ("/models/{name:[^/]+}", "/models/{name:[^/]+}/versions/{version}"):
+            post(f"/v2{model}/infer", self._accounted(inference.infer))
+            post(f"/v1{model}/classify", self._accounted(inference.classify))
+            get(f"/v2{model}", self._metadata)
+            get(f"/v2{model}/config", self._config)
+            get(f"/v2{model}/stats", self._statistics)
+            get(f"/v2{model}/ready", self._ready)
+        get("/v2", self._server_metadata)
+        get("/v2/health/live", self._live)
+        get("/v2/health/ready", self._ready)
+        post("/v2/repository/index", self._index)
+        get("/metrics", self._prometheus)
+        for path in _PAGE:
+            get(path, self._page)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _OPEN:
+                self._access.require(request)
+            return await handler(request)
+        except Exception as error:
+            return _error_reply(error, request)
+
+    def _accounted(self, endpoint: Endpoint) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            model, start, status = self._model(request), time.perf_counter(), _CLIENT_LEFT
+            try:
+                with self._budget.admit() as ticket:
+                    reply = await endpoint(model, request, ticket)
+                    await _send(reply, request)
+                status = reply.status
+            except ConnectionError:
+                reply = web.Response(status=status)
+            except Exception as error:
+                status = (reply := _error_reply(error, request)).status
+            finally:
+                model.metrics.request_ended(endpoint.__name__, status, time.perf_counter() - start)
+            return reply
+
+        return handle
+
+    def _model(self, request: web.Request) -> ServedModel:
+        name, version = request.match_info["name"], request.match_info.get("version", VERSION)
+        if name not in self._models or version != VERSION:
+            raise Refusal(
+                404,
+                f"There is no model {name!r} with version {version}. The server has version "
+                f"{VERSION} of {', '.join(self._models)}.",
+            )
+        return self._models[name]
+
+    def _named_or_all(self, request: web.Request) -> list[ServedModel]:
+        return [self._model(request)] if request.match_info else list(self._models.values())
+
+    async def _live(self, _: web.Request) -> web.Response:
+        return web.json_response({"live": True})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self._budget.is_closed or any(model.fault for model in self._named_or_all(request)):
+            why = "It is shutting down." if self._budget.is_closed else "A device has been lost."
+            return web.json_response({"ready": False, "error": why}, status=_NOT_READY)
+        return web.json_response({**request.match_info, "ready": True})
+
+    async def _server_metadata(self, _: web.Request) -> web.Response:
+        about = {"name": "vitforge", "version": __version__, "extensions": EXTENSIONS}
+        return web.json_response(about)
+
+    async def _metadata(self, request: web.Request) -> web.Response:
+        return web.json_response(self._model(request).metadata())
+
+    async def _config(self, request: web.Request) -> web.Response:
+        return web.json_response(self._model(request).config())
+
+    async def _statistics(self, request: web.Request) -> web.Response:
+        models = self._named_or_all(request)
+        stats = [{"name": m.name, "version": VERSION, **m.metrics.statistics()} for m in models]
+        return web.json_response({"model_stats": stats})
+
+    async def _index(self, _: web.Request) -> web.Response:
+        def entry(model: ServedModel) -> dict[str, Any]:
+            state = "UNAVAILABLE" if model.fault else "READY"
+            reason = model.fault or "The weights are random." * model.spec.random_weights
+            return {"name": model.name, "version": VERSION, "state": state, "reason": reason}
+
+        return web.json_response([entry(model) for model in self._models.values()])
+
+    async def _prometheus(self, _: web.Request) -> web.Response:
+        text = generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _page(self, request: web.Request) -> web.Response:
+        file, kind = _PAGE[request.path]
+        text = (resources.files(__package__) / file).read_text("utf-8")
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        return web.Response(text=text, content_type=kind, headers=headers)
+
+
+async def _send(reply: web.Response, request: web.Request) -> None:
+    """While the request is still charged, so that replies which nobody reads cannot pile up."""
+    if request.transport is None:
+        raise ConnectionResetError
+    timer = asyncio.get_running_loop().call_later(TRANSFER_SECONDS, request.transport.abort)
+    try:
+        await reply.prepare(request)
+        await reply.write_eof()
+    finally:
+        timer.cancel()
+
+
+def _error_reply(error: Exception, request: web.Request) -> web.Response:
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, web.HTTPException):
+        refusal = Refusal(error.status, f"{error.reason}: {request.method} {request.path}")
+    elif isinstance(error, InputError):
+        refusal = Refusal(413 if isinstance(error, TooLargeError) else 400, str(error))
+    elif isinstance(error, DeviceLostError):
+        refusal = try_later(str(error))
+    else:
+        log.error("%s %r failed.", request.method, request.path, exc_info=error)
+        is_ours = isinstance(error, VitforgeError)
+        refusal = Refusal(500, str(error) if is_ours else "The server failed. Its log says why.")
+    # A traceback's frames hold the request's body, in a cycle that only a full collection frees.
+    error.__traceback__ = None
+    return web.json_response(
+        {"error": str(refusal)}, status=refusal.status, headers=refusal.headers
+    )

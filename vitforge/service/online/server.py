@@ -1,0 +1,139 @@
+"""Start the server, and stop it without dropping a request."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+
+from aiohttp import web
+
+from vitforge.bundle.reading import served_name
+from vitforge.errors import DeviceLostError, InputError, WrongResultError
+from vitforge.options import HOST, PORT, Limits
+from vitforge.runtime.classifier import Classifier, load
+from vitforge.service.online.access import Access
+from vitforge.service.online.admission import Budget, limits_for
+from vitforge.service.online.metrics import Metrics
+from vitforge.service.online.models import ServedModel
+from vitforge.service.online.routes import Routes
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def serve(
+    bundles: str | Path | Sequence[str | Path],
+    *,
+    host: str = HOST,
+    port: int = PORT,
+    precision: str | None = None,
+    backend: str | None = None,
+    device: str | None = None,
+    no_auth: bool = False,
+    on_ready: Callable[[str, dict[str, Classifier]], None] | None = None,
+    **limits: int,
+) -> None:
+    """Serve each bundle under its folder's name until SIGTERM or SIGINT. See Limits for `limits`.
+
+    Call it from the main thread. `on_ready` is given the URL, whose port is a free one if `port`
+    is 0, and the models by name.
+    """
+    Limits(**limits)
+    paths = _by_name([bundles] if isinstance(bundles, str | os.PathLike) else bundles)
+    with ExitStack() as held:
+        listener, access = bind(host, port, no_auth)
+        held.enter_context(listener)
+        classifiers = {
+            name: held.enter_context(load(path, precision, backend, device))
+            for name, path in paths.items()
+        }
+
+        async def until_signalled() -> None:
+            async with serving(classifiers, listener, access, limits) as url:
+                loop, stop = asyncio.get_running_loop(), asyncio.Event()
+                for number in _STOP_SIGNALS:
+                    loop.add_signal_handler(number, stop.set)
+                log.info("Serving %s at %s", ", ".join(classifiers), url)
+                if on_ready:
+                    on_ready(url, classifiers)
+                await stop.wait()
+                loop.remove_signal_handler(signal.SIGINT)
+                log.info("Finishing the accepted requests. Ctrl-C stops at once.")
+
+        asyncio.run(until_signalled())
+
+
+def bind(host: str, port: int, no_auth: bool) -> tuple[socket.socket, Access]:
+    """Bound but not listening: a taken port shows at once, yet no client gets in too early."""
+    if not 0 <= port <= 65535:
+        raise InputError(f"A port is 0 to 65535, not {port}.")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        access = Access(str(address[0]), no_auth)
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host!r}, port {port}: {error}. Name another --host or --port."
+        ) from error
+    return listener, access
+
+
+@asynccontextmanager
+async def serving(
+    classifiers: dict[str, Classifier],
+    listener: socket.socket,
+    access: Access,
+    limits: dict[str, int],
+) -> AsyncIterator[str]:
+    """Self-check, listen, and yield the URL. Leaving waits for the accepted requests."""
+    budget = Budget(limits_for((each.model for each in classifiers.values()), limits))
+    metrics = Metrics(lambda: budget.bytes)
+    with ExitStack() as held:
+        try:
+            models = {
+                name: held.enter_context(
+                    closing(ServedModel(name, each, metrics, budget.limits.max_pixels))
+                )
+                for name, each in classifiers.items()
+            }
+        except DeviceLostError as error:
+            raise WrongResultError(str(error)) from error
+        for model in models.values():
+            held.callback(asyncio.create_task(model.watch()).cancel)
+        app = Routes(models, budget, metrics, access).application()
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await (site := web.SockSite(runner, listener, backlog=1024)).start()
+            yield site.name
+            # aiohttp's own shutdown stops reading, which would strand a body still on its way.
+            budget.is_closed = True
+            await site.stop()
+            while budget.requests:
+                await asyncio.sleep(0.02)
+        finally:
+            await runner.cleanup()
+
+
+def _by_name(bundles: Sequence[str | Path]) -> dict[str, str | Path]:
+    named: dict[str, str | Path] = {}
+    for bundle in bundles:
+        if (name := served_name(bundle)) in named or name == "stats":
+            raise InputError(
+                f"A model is named after its folder, and {name!r} is taken by "
+                f"{named.get(name, 'the protocol')}. Rename {bundle}, or link to it."
+            )
+        named[name] = bundle
+    if not named:
+        raise InputError("There is nothing to serve. Name at least one bundle.")
+    return named

@@ -18,12 +18,14 @@ from PIL import Image
 
 from vitforge import pipeline
 from vitforge.bundle import Bundle, open_bundle
+from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
 from vitforge.names import CALIBRATED
 from vitforge.pipeline.summary import describe_machine
 from vitforge.runtime.backends import PLACES, target_here
 from vitforge.runtime.benchmark import ENGINE_ONLY, WITH_COPIES, race, time_runner, wall_clock
 from vitforge.runtime.cuda import Gpu
+from vitforge.runtime.gpu_decoding import is_gpu_decoded
 from vitforge.runtime.self_check import probe_images, read_probes, row_errors
 
 Result = dict[str, Any]
@@ -57,6 +59,8 @@ def parts(options: Namespace) -> dict[str, Callable[[], Result]]:
             found[f"{name}/stock-export/{backend}"] = partial(model.stock_export, backend)
             if name.startswith("swin"):
                 found[f"{name}/windows-in-batch/{backend}"] = partial(model.other_layout, backend)
+        for decoder in ("pillow", "nvjpeg"):
+            found[f"{name}/jpeg-to-label/{decoder}"] = partial(model.jpeg_to_label, decoder)
         found[f"{name}/kernel-table"] = model.kernel_table
     return found
 
@@ -133,7 +137,7 @@ class ModelParts:
         timings = []
         with torch.inference_mode():
             for size in batches:
-                images = torch.from_numpy(self.batch(bundle, size))
+                images = torch.from_numpy(probe_images(bundle, size))
                 images = images.pin_memory() if on_gpu else images
                 error = self.error(bundle, from_host(images))
                 timers = {WITH_COPIES: partial(wall_clock, partial(from_host, images))}
@@ -160,6 +164,31 @@ class ModelParts:
             windows_in_batch(bundle.read(bundle.require("graph", "fp16"))), backend
         )
 
+    def jpeg_to_label(self, decoder: str) -> Result:
+        """`predict` with the default engine, beside a DataLoader loop."""
+        from benchmarks.service import over_a_folder
+
+        options = self.options
+        if self.device == "cuda" or decoder == "nvjpeg":
+            Gpu(0)
+        jpegs = Path(options.images or self.synthetic("photos", 64, 3, (375, 500), "jpg"))
+        self.bundle()
+        summary = pipeline.deploy(
+            self.path,
+            eval=options.eval
+            if self.weights and options.eval
+            else self.synthetic("jpegs", 32, 4, suffix="jpg"),
+            device=self.device,
+            precisions=[pipeline.info(self.path, device=self.device).default.split()[-1]],
+            gpu_decode=decoder == "nvjpeg",
+        )
+        decoded = [row for row in summary.engines if row.report and is_gpu_decoded(row.report)]
+        if decoder == "nvjpeg" and not any(row.status == "pass" for row in decoded):
+            return {"status": "failed", "why": f"it stays off: {[row.reason for row in decoded]}"}
+        count = 32_000 if self.device == "cuda" else 64
+        rates = over_a_folder(self.path, find_images(jpegs), options.seconds, count, self.device)
+        return {"engine": summary.default, "why": str(rates), "images_per_second": rates}
+
     def kernel_table(self) -> Result:
         here = target_here("fused", "cuda")
         from benchmarks.kernel_table import profile
@@ -169,7 +198,7 @@ class ModelParts:
         bundle = self.bundle()
         engine = bundle.manifest.find("engine", "fp16", here)
         return {
-            str(size): profile(bundle, engine, self.batch(bundle, size)) for size in self.batches
+            str(size): profile(bundle, engine, probe_images(bundle, size)) for size in self.batches
         }
 
     def in_tensorrt(self, graph: bytes, backend: str) -> Result:
@@ -183,7 +212,7 @@ class ModelParts:
         plan = build_plan(trt, graph, bundle.model)
         with closing(open_tensorrt(trt, plan.engine, Gpu(0), bundle.model)) as runner:
             for size in self.batches:
-                batch = self.batch(bundle, size)
+                batch = probe_images(bundle, size)
                 error = self.error(bundle, runner.run(batch))
                 timings += self.rows(size, time_runner(runner, batch, size, self.options.seconds))
         return {"probe_logit_error": error, "timings": timings}
@@ -204,16 +233,18 @@ class ModelParts:
                 pipeline.export(model, self.path, random_weights=True, max_batch=largest)
         return open_bundle(self.path)
 
-    def synthetic(self, name: str, count: int, seed: int) -> Path:
+    def synthetic(
+        self,
+        name: str,
+        count: int,
+        seed: int,
+        size: tuple[int, int] = (256, 256),
+        suffix: str = "bmp",
+    ) -> Path:
         (folder := self.options.work / name).mkdir(exist_ok=True)
-        for number, pixels in enumerate(make_probes((256, 256), count, seed)):
-            Image.fromarray(pixels).save(folder / f"{number}.bmp")
+        for number, pixels in enumerate(make_probes(size, count, seed)):
+            Image.fromarray(pixels).save(folder / f"{number}.{suffix}")
         return folder
-
-    @staticmethod
-    def batch(bundle: Bundle, size: int) -> np.ndarray:
-        probes = probe_images(bundle)
-        return probes[np.arange(size) % len(probes)]
 
     @staticmethod
     def error(bundle: Bundle, logits: np.ndarray) -> float:

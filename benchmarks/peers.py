@@ -1,12 +1,15 @@
 """What users would run without vitforge: the plain PyTorch model, and its stock ONNX export."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import timm
 import torch
+from PIL import Image
 from torch import nn
 
+from vitforge import host
 from vitforge.bundle import Bundle
 from vitforge.graphs import OPSET
 from vitforge.models import CATALOGUE
@@ -24,6 +27,47 @@ def plain_model(bundle: Bundle) -> nn.Module:
     shapes = {name: tensor.shape for name, tensor in theirs.state_dict().items()}
     theirs.load_state_dict({name: t.reshape(shapes[name]) for name, t in ours.state_dict().items()})
     return theirs.eval()
+
+
+def transform(bundle: Bundle) -> Callable[[Image.Image], torch.Tensor]:
+    recipe = bundle.model.preprocess
+    return timm.data.create_transform(
+        (3, *recipe.size),
+        interpolation=recipe.interpolation,
+        crop_pct=recipe.size[0] / (recipe.resize[0] + 0.5),
+        mean=recipe.mean,
+        std=recipe.std,
+    )
+
+
+class _Files(torch.utils.data.Dataset):
+    def __init__(self, files: Sequence[Path], bundle: Bundle) -> None:
+        self._files, self._transform = files, transform(bundle)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self._transform(Image.open(self._files[index]).convert("RGB"))
+
+
+def dataloader_loop(
+    bundle: Bundle, files: Sequence[Path], batch: int, device: str
+) -> Callable[[], list]:
+    """Files to top-5 classes, with a worker a core; on a GPU, in FP16 from pinned memory."""
+    on_gpu = device == "cuda"
+    dtype = torch.half if on_gpu else torch.float
+    model = plain_model(bundle).to(device, dtype)
+    loader = torch.utils.data.DataLoader(
+        _Files(files, bundle), batch, num_workers=host.core_count(), pin_memory=on_gpu
+    )
+
+    @torch.inference_mode()
+    def loop() -> list:
+        outputs = (model(x.to(device, non_blocking=True).to(dtype)) for x in loader)
+        return torch.cat([logits.softmax(1).topk(5).indices for logits in outputs]).tolist()
+
+    return loop
 
 
 class _HalfPixelModel(PixelModel):

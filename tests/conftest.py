@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import vitforge
-from tests.support.miniatures import small_swin, write_images
+from tests.support.miniatures import AWKWARD_NAMES, small_swin, write_images
 from vitforge import pipeline
 from vitforge.errors import UnavailableError
 from vitforge.runtime.cuda import Gpu
@@ -111,3 +111,28 @@ def no_gpu(monkeypatch):
         raise UnavailableError("There is no GPU.")
 
     monkeypatch.setattr("vitforge.runtime.cuda.load_driver", refuse)
+
+
+@pytest.fixture(scope="session")
+def named_original(tmp_path_factory):
+    """An FP32 bundle called `pets`, whose class names would be trouble if they were not text."""
+    bundle = tmp_path_factory.mktemp("named") / "pets"
+    pipeline.export(small_swin(), bundle, max_batch=10, classes=AWKWARD_NAMES)
+    return bundle
+
+
+@pytest.fixture
+def page():
+    """A tab of a real browser. A script error, or a dialog that injected markup opens, fails."""
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    troubles = []
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=program).new_page()
+        tab.on("pageerror", lambda error: troubles.append(error))
+        tab.on("dialog", lambda dialog: (troubles.append(dialog), dialog.dismiss()))
+        yield tab
+    assert not troubles

@@ -9,7 +9,6 @@ from vitforge.calibration.scales import Calibration
 from vitforge.data.preprocess import Preprocess
 from vitforge.data.probes import make_probes
 from vitforge.errors import EngineError
-from vitforge.kernels.launching import untuned
 from vitforge.kernels.network import fuse
 from vitforge.models.pixels import folded
 
@@ -34,7 +33,7 @@ def error_of(model, device, layers=None):
     images = make_probes(size, 2)
     network = fuse(model, Preprocess(size, size), layers or {}, device)
     logits = network(
-        lambda x: (launches.append(x), untuned(x)), torch.from_numpy(images).to(device)
+        lambda x: (launches.append(x), x.run(x.tilings[0])), torch.from_numpy(images).to(device)
     )
     return relative_error(logits.cpu().numpy(), torch_logits(model, images)), launches
 

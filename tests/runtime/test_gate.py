@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -37,7 +39,7 @@ def faithful():
 
 
 def verdict(runner, precision, reference=None):
-    images = [LoadedImage(pixels, None, str(n)) for n, pixels in enumerate(PIXELS)]
+    images = [LoadedImage(pixels, None, str(n), Path(str(n))) for n, pixels in enumerate(PIXELS)]
     counts = compare(runner, reference or faithful(), images, GATES[precision], SPEC)
     return judge(counts, GATES[precision], 10, random_weights=False).verdict
 

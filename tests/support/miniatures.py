@@ -14,6 +14,7 @@ from vitforge.runtime.onnxruntime_runner import open_session, run_session
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIZE = (56, 56)
 CLASSES = 10
+AWKWARD_NAMES = [f'=<img src=x onerror=alert({n})> "é", {n}' for n in range(CLASSES)]
 
 
 @torch.no_grad()

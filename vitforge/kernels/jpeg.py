@@ -36,7 +36,10 @@ class JpegDecoder:
         # torch use Pillow's filters.
         mode, x = self._preprocess.interpolation, image[None].float()
         x = interpolate(x, (x.shape[2], columns), mode=mode, antialias=True)
-        x = x[..., left : left + width].round().clamp_(0, 255)
+        x = _to_levels(x[..., left : left + width])
         x = interpolate(x, (rows, width), mode=mode, antialias=True)
-        x = x[0, :, top : top + height].round().clamp_(0, 255)
-        return x.to(torch.uint8).permute(1, 2, 0)
+        return _to_levels(x[0, :, top : top + height]).to(torch.uint8).permute(1, 2, 0)
+
+
+def _to_levels(x: torch.Tensor) -> torch.Tensor:
+    return (x + 0.5).floor_().clamp_(0, 255)  # Pillow rounds halves up, and torch to even

@@ -7,12 +7,9 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 # tensorrt-rtx has wheels for x86-64 only.
 TENSORRT := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorrt-rtx$(shell echo ,))
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/has-demo
-ifndef IMAGES
-	$(BIN)/python examples/demo_images.py demo/images
-endif
 	$(BIN)/vitforge deploy swin_tiny -o demo/swin-t --images "$${IMAGES:-demo/images}"
 
 test: $(VENV)/has-dev
@@ -23,6 +20,18 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites docs/comparison.md. With EVAL and LABELS it gives top-1 too.
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.cpu -o docs/comparison.md --images "$${IMAGES:-demo/images}" \
+		$${EVAL:+--eval "$$EVAL"} $${LABELS:+--labels "$$LABELS"} $(ARGS)
+
+ifndef IMAGES
+demo bench: demo/images
+endif
+
+demo/images: | $(VENV)/has-demo
+	$(BIN)/python examples/demo_images.py $@
 
 gpu-check: $(VENV)/has-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

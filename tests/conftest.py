@@ -37,6 +37,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_cpu_backend():
+    """Otherwise, which engine is a miniature's default would hang on its timings."""
+
+    def absent():
+        raise UnavailableError("OpenVINO is left to its own tests.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vitforge.runtime.backends.openvino_version", absent)
+        yield
+
+
 @pytest.fixture(scope="session")
 def sample_data():
     folder = Path(os.environ.get("VITFORGE_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -14,5 +14,5 @@ CALIBRATED = ("int8", "fp8")
 # FP8 runs only on Ada, Hopper and later, so it is made on request.
 DEFAULT_PRECISIONS = ("fp32", "fp16", "int8")
 
-Backend = Literal["onnxruntime", "tensorrt", "tensorrt-rtx", "fused"]
+Backend = Literal["onnxruntime", "tensorrt", "tensorrt-rtx", "fused", "openvino"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)

@@ -65,7 +65,7 @@ def check_pixels(device, tolerance):
 
 
 def test_resizing_follows_pillow():
-    check_pixels("cpu", 0.02)
+    check_pixels("cpu", 0.1)
 
 
 @pytest.mark.gpu

@@ -21,7 +21,7 @@ ON_GPU = [
         (backend, "cuda", precision, False), marks=pytest.mark.gpu, id=f"{backend}-{precision}"
     )
     for backend in BACKENDS
-    for precision in PLACES[backend, "cuda"]
+    for precision in PLACES.get((backend, "cuda"), ())
 ]
 ENGINES = [
     pytest.param(("onnxruntime", "cpu", "fp32", False), id="cpu-fp32"),

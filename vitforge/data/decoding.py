@@ -21,7 +21,7 @@ class Encoded(NamedTuple):
     data: bytes
 
 
-UNNAMED = "The image"
+UNNAMED = "The input"
 ImageInput = str | os.PathLike[str] | bytes | Encoded | Image.Image | NDArray[np.uint8]
 
 # Named so that Pillow never reaches a decoder that starts another program, as EPS does.

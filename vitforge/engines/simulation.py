@@ -6,14 +6,15 @@ import onnx_ir as ir
 from vitforge import graphs
 from vitforge.bundle import Artifact, Bundle
 from vitforge.names import CALIBRATED
-from vitforge.runtime.onnxruntime_runner import CpuRunner
+from vitforge.runtime.onnxruntime_runner import open_on_cpu
+from vitforge.runtime.runner import Runner
 
 
-def simulate(bundle: Bundle, graph: Artifact) -> CpuRunner:
+def simulate(bundle: Bundle, graph: Artifact) -> Runner:
     data = bundle.read(graph)
     if graph.precision in CALIBRATED:
         data = _quantising_from_fp32(data)
-    return CpuRunner(data, bundle.model, as_written=True)
+    return open_on_cpu(data, bundle.model, as_written=True)
 
 
 def _quantising_from_fp32(data: bytes) -> bytes:

@@ -32,8 +32,8 @@ class JpegDecoder:
         """uint8 [3, h, w] -> uint8 [H, W, 3]."""
         height, width = self._preprocess.size
         rows, columns, top, left = self._preprocess.geometry((image.shape[2], image.shape[1]))
-        # As Pillow does: across and then down, back to 8 bits after each. Only with antialias does
-        # torch use Pillow's filters.
+        # Like Pillow, one axis at a time and back to 8 bits after each (Pillow 13 may take the
+        # other axis first). Only with antialias does torch use Pillow's filters.
         mode, x = self._preprocess.interpolation, image[None].float()
         x = interpolate(x, (x.shape[2], columns), mode=mode, antialias=True)
         x = _to_levels(x[..., left : left + width])

@@ -25,6 +25,7 @@ from vitforge.runtime.tensorrt_library import load_tensorrt, version_of
 log = logging.getLogger(__name__)
 
 ENGINE_RECIPE = recipe_of("build", __version__)
+RUN_ONNX = ("onnxruntime", "openvino")
 
 
 def build(
@@ -148,7 +149,7 @@ def _build_target(backend: str, kind: DeviceKind, gpu_index: int) -> Target:
     if backend == "tensorrt-rtx":
         return Target(backend, kind, version=version_of(load_tensorrt(backend)))
     here = target_here(backend, kind, gpu_index)
-    return Target(backend, kind) if backend == "onnxruntime" else here
+    return Target(backend, kind) if backend in RUN_ONNX else here
 
 
 def _build_engine(draft: Draft, graph: Artifact, target: Target, gpu_index: int) -> Artifact:
@@ -156,12 +157,12 @@ def _build_engine(draft: Draft, graph: Artifact, target: Target, gpu_index: int)
         tuning = load_fused().build_engine(draft, graph, gpu_index)
         return _add_engine(draft, graph, target, tuning, "json")
     data = _self_contained(draft, graph)
-    if target.backend != "onnxruntime":
+    if target.backend not in RUN_ONNX:
         with _building_on(target, gpu_index):
             trt = load_tensorrt(target.backend)
             plan = tensorrt.build_plan(trt, data, draft.model, _timing_cache(draft, target))
         return _add_plan(draft, graph, target, plan)
-    if graph.precision == "int8":
+    if (target.backend, graph.precision) == ("onnxruntime", "int8"):
         return _add_engine(draft, graph, target, cpu.int8_engine(data), "onnx")
     return draft.add_as_engine(graph, target, ENGINE_RECIPE)
 

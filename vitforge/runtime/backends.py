@@ -10,7 +10,8 @@ from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.errors import InputError, UnavailableError
 from vitforge.names import BACKENDS, PRECISIONS
 from vitforge.runtime.cuda import Gpu
-from vitforge.runtime.onnxruntime_runner import CpuRunner, CudaRunner, load_onnxruntime
+from vitforge.runtime.onnxruntime_runner import CudaRunner, load_onnxruntime, open_on_cpu
+from vitforge.runtime.openvino_runner import open_openvino, openvino_version
 from vitforge.runtime.runner import Runner
 from vitforge.runtime.tensorrt_library import load_tensorrt, version_of
 from vitforge.runtime.tensorrt_runner import open_tensorrt
@@ -24,6 +25,7 @@ PLACES: dict[tuple[str, DeviceKind], tuple[str, ...]] = {
     ("tensorrt-rtx", "cuda"): ("fp16", "fp8", "int8", "fp32"),
     ("fused", "cuda"): ("fp16", "fp8", "int8"),
     ("onnxruntime", "cuda"): ("fp16", "fp32"),
+    ("openvino", "cpu"): ("int8", "fp32"),
     ("onnxruntime", "cpu"): ("int8", "fp32"),
 }
 
@@ -84,6 +86,8 @@ def target_here(backend: str, kind: DeviceKind, gpu_index: int = 0) -> Target:
     hardware = host.cpu_kind() if kind == "cpu" else Gpu(gpu_index).name
     if backend == "onnxruntime":
         return Target(backend, kind, hardware, load_onnxruntime(kind).__version__)
+    if backend == "openvino":
+        return Target(backend, kind, hardware, openvino_version())
     return Target(backend, kind, hardware, version_of(load_tensorrt(backend)))
 
 
@@ -104,8 +108,10 @@ def open_runner(bundle: Bundle, engine: Artifact, here: Target, gpu_index: int) 
     if here.backend == "fused":
         return load_fused().open_engine(bundle, engine, gpu_index)
     data = bundle.read(engine)
+    if here.backend == "openvino":
+        return open_openvino(data, bundle.model)
     if here.device == "cpu":
-        return CpuRunner(data, bundle.model)
+        return open_on_cpu(data, bundle.model)
     if here.backend == "onnxruntime":
         return CudaRunner(data, Gpu(gpu_index), bundle.model)
     return open_tensorrt(load_tensorrt(here.backend), data, Gpu(gpu_index), bundle.model)

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,10 +17,9 @@ from vitforge.names import INPUT
 from vitforge.runtime.cuda import Gpu
 from vitforge.runtime.device_arrays import DeviceArray
 from vitforge.runtime.runner import Batch, Logits, side_by_side
+from vitforge.runtime.streams import Session, StreamRunner
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-# About as many pixels as keep a stream's activations in its core's cache.
-PIECE_PIXELS = 224 * 224
 
 
 def load_onnxruntime(device: str = "cpu") -> Any:
@@ -60,48 +58,11 @@ def run_session(session: Any, images: Pixels) -> Logits:
         return side_by_side(session.run(None, {INPUT: images}))
 
 
-def cpu_step(model: ModelSpec) -> int:
-    """A batch that gives each core a few pieces. A larger one only makes its first image wait."""
-    return min(model.max_batch, 4 * host.core_count() * _piece_size(model))
+def open_on_cpu(graph: bytes, model: ModelSpec, *, as_written: bool = False) -> StreamRunner:
+    def session(threads: int) -> Session:
+        return partial(run_session, open_session(graph, threads, as_written=as_written))
 
-
-def _piece_size(model: ModelSpec) -> int:
-    return max(1, PIECE_PIXELS // int(np.prod(model.preprocess.size)))
-
-
-class CpuRunner:
-    """Runs a batch as small pieces on one single-threaded stream a core.
-
-    That beats sharing each operator between cores, which is kept for batches too small for that.
-    """
-
-    def __init__(self, graph: bytes, model: ModelSpec, *, as_written: bool = False) -> None:
-        self._open = partial(open_session, graph, as_written=as_written)
-        self._cores = host.core_count()
-        self._piece = _piece_size(model)
-        self._sessions: dict[int, Any] = {}
-        self._opening = threading.Lock()
-        self._streams = ThreadPoolExecutor(self._cores, thread_name_prefix="vitforge-stream")
-
-    def run(self, batch: Batch) -> Logits:
-        assert isinstance(batch, np.ndarray)
-        if len(batch) <= self._cores // 2:
-            return run_session(self._session(self._cores), batch)
-        piece = max(1, min(self._piece, len(batch) // self._cores))
-        pieces = (batch[start : start + piece] for start in range(0, len(batch), piece))
-        run = partial(run_session, self._session(1))
-        return np.concatenate(list(self._streams.map(run, pieces)))
-
-    def close(self) -> None:
-        self._streams.shutdown(wait=False)  # the garbage collector may call this from a stream
-        self._sessions.clear()
-
-    def _session(self, threads: int) -> Any:
-        """Opened on first use: each holds its own packed copy of the weights."""
-        with self._opening:
-            if threads not in self._sessions:
-                self._sessions[threads] = self._open(threads)
-            return self._sessions[threads]
+    return StreamRunner(session, model)
 
 
 class CudaRunner:

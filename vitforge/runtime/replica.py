@@ -9,10 +9,10 @@ from vitforge.bundle import Bundle
 from vitforge.errors import DeviceLostError, EngineError
 from vitforge.runtime.backends import Request
 from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
-from vitforge.runtime.onnxruntime_runner import cpu_step
 from vitforge.runtime.runner import Batch, Logits
 from vitforge.runtime.selection import choose, open_engine
 from vitforge.runtime.self_check import read_probes
+from vitforge.runtime.streams import cpu_step
 
 log = logging.getLogger(__name__)
 

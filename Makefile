@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MODEL ?= swin_tiny
 BIN := $(VENV)/bin
 
 # onnxruntime's CPU and GPU builds overwrite each other, so an environment has one of them.
@@ -10,7 +11,7 @@ TENSORRT := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tens
 .PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/has-demo
-	$(BIN)/vitforge deploy swin_tiny -o demo/swin-t --images "$${IMAGES:-demo/images}"
+	$(BIN)/vitforge deploy $(MODEL) -o demo/swin-t --images "$${IMAGES:-demo/images}"
 
 test: $(VENV)/has-dev
 	$(BIN)/pytest $(ARGS)

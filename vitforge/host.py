@@ -1,7 +1,10 @@
 """What this machine's processor is, and which optional packages it has."""
 
 import importlib
+import json
 import math
+import shlex
+from importlib import metadata
 import os
 import platform
 import sys
@@ -58,8 +61,21 @@ def require(module: str, purpose: str, remedy: str) -> ModuleType:
 
 
 def install_extra(*extras: str) -> str:
-    lines = " or ".join(f"`pip install '.[{extra}]'`" for extra in extras)
-    return f"In vitforge's source folder, run {lines}."
+    """vitforge is not on PyPI, so the line names the wheel or repository that this came from."""
+    origin = _origin()
+    wanted = (f"vitforge[{extra}] @ {origin}" if origin else f".[{extra}]" for extra in extras)
+    lines = " or ".join(f"`pip install {shlex.quote(each)}`" for each in wanted)
+    return f"Run {lines}." if origin else f"In vitforge's source folder, run {lines}."
+
+
+@cache
+def _origin() -> str | None:
+    """As pip recorded it (PEP 610). None for a source folder."""
+    beside = metadata.distributions(name="vitforge", path=[str(Path(__file__).parents[1])])
+    record = json.loads(next((each.read_text("direct_url.json") for each in beside), None) or "{}")
+    if repository := record.get("vcs_info"):
+        return f"{repository['vcs']}+{record['url']}@{repository['commit_id']}"
+    return record["url"] if "archive_info" in record else None
 
 
 @cache

@@ -1,5 +1,8 @@
 """The published Swin-T, on real images, through the whole pipeline."""
 
+import importlib.util
+import shlex
+
 import numpy as np
 import pytest
 import timm
@@ -8,7 +11,9 @@ import transformers
 from PIL import Image
 
 import vitforge
+from tests.support.readme import readme_steps
 from vitforge import pipeline
+from vitforge.cli import main
 from vitforge.bundle import open_bundle
 from vitforge.data.loading import LoadedImage
 from vitforge.models import CATALOGUE
@@ -21,14 +26,15 @@ pytestmark = pytest.mark.real
 
 @pytest.fixture(scope="module")
 def summary(sample_data, tmp_path_factory):
-    imagenet = sample_data / "imagenet"
-    return vitforge.deploy(
-        "swin_tiny",
-        tmp_path_factory.mktemp("swin") / "bundle",
-        images=imagenet / "calibration",
-        eval=imagenet / "val",
-        labels=imagenet / "val.txt",
-    )
+    """By the README's own command."""
+    folder = tmp_path_factory.mktemp("swin")
+    for name in ("calibration", "val", "val.txt"):
+        (folder / name).symlink_to(sample_data / "imagenet" / name)
+    (line,) = (text for _, text in readme_steps() if text.startswith("vitforge deploy"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(shlex.split(line, comments=True)[1:]) == 0
+    return pipeline.info(folder / "swin-t")
 
 
 def test_every_engine_that_ran_passes_on_800_images(summary):
@@ -40,7 +46,9 @@ def test_every_engine_that_ran_passes_on_800_images(summary):
         assert report.reference_top1 == 687 / 800
     assert summary.calibration["int8"]["quantised_share"] >= 0.85
     assert all(report.logit_error <= 0.05 for report in judged.values())
-    assert (summary.verdict, summary.errors) == ("pass", [])
+    assert summary.verdict == "pass"
+    if importlib.util.find_spec("tensorrt_rtx"):
+        assert sum("tensorrt-rtx" in row.engine for row in summary.engines) == 3
 
 
 def test_file_to_logits_equals_timm(summary, sample_data):

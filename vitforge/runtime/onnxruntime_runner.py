@@ -23,7 +23,8 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 def load_onnxruntime(device: str = "cpu") -> Any:
-    remedy = host.install_extra(device.replace("cuda", "gpu"))
+    kind = device.replace("cuda", "gpu")
+    remedy = host.install_extra(kind, f"runtime-{kind}")
     ort = host.require("onnxruntime", "The onnxruntime backend", remedy)
     if device == "cuda" and CUDA_PROVIDER not in ort.get_available_providers():
         raise UnavailableError(

@@ -51,12 +51,15 @@ class Replica:
         except EngineError as error:
             fault = str(error)
         if fault:
-            self.fault = (
-                f"The {self.engine.name} engine failed its self-check on {self.device}: {fault}. "
-                "Check the device, and start again."
-            )
-            log.error("%s", self.fault)
+            self.retire(fault)
         self._require_sound()
+
+    def retire(self, fault: str) -> None:
+        self.fault = (
+            f"The {self.engine.name} engine failed its self-check on {self.device}: {fault}. "
+            "Check the device, and start again."
+        )
+        log.error("%s", self.fault)
 
     def close(self) -> None:
         self._runner.close()

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -6,6 +7,7 @@ import pytest
 
 from vitforge.errors import InputError
 from vitforge.service.offline.listing import Listing
+from vitforge.service.offline.storage import fetch
 
 NAMES = ["a/1.jpg", "a/é 2.PNG", "a-b/3.jpg", "c [1].jpg"]
 JUNK = ["a/._1.jpg", "a/README.txt", ".cache/4.jpg", "__MACOSX/5.jpg"]
@@ -43,6 +45,13 @@ def test_object_storage_lists_as_a_disk_does():
     for url in ("memory://nothing", "sp3://bucket"):
         with pytest.raises(InputError, match=url):
             listed(url)
+
+
+def test_images_inside_an_archive():
+    archive = shutil.make_archive("photos", "zip", "set")
+    for inner, names in (("", NAMES), ("a/*", NAMES[:2])):
+        entries = Listing([f"zip://{inner}::{archive}"])
+        assert [fetch(entry).data.decode() for entry in entries] == names
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 import vitforge
 from benchmarks.http_load import post, server
-from tests.support.serving import Client, eventually, running
+from tests.support.serving import Client, eventually, running, stalled
 from vitforge import pipeline
 from vitforge.errors import EngineError, InputError, WrongResultError
 
@@ -98,6 +98,13 @@ def test_idle_gpu_that_goes_wrong_is_noticed(two_gpus, stand_in, files, monkeypa
         stand_in.trt.spoil = np.negative
         eventually(lambda: client.metric("vitforge_ready") == 0)
         assert client(CLASSIFY, files[0]).status == 503
+
+
+def test_hung_gpu_is_not_ready(two_gpus, monkeypatch):
+    for name in ("WATCH_SECONDS", "HUNG_SECONDS"):
+        monkeypatch.setattr(f"vitforge.service.online.models.{name}", 0.2)
+    with running({"pets": two_gpus}) as client, stalled(two_gpus):
+        eventually(lambda: client("/v2/health/ready").status == 400)
 
 
 def test_engine_that_once_passed_is_checked_again_before_listening(two_gpus, stand_in):

@@ -13,7 +13,7 @@ from vitforge.options import TOP_K
 from vitforge.progress import printable, track
 from vitforge.runtime.classifier import load, require_top_k
 from vitforge.service.offline.formats import writer_for
-from vitforge.service.offline.journal import open_journal
+from vitforge.service.offline.journal import check_output, open_journal
 from vitforge.service.offline.listing import Listing, Place
 from vitforge.service.offline.rows import EngineFacts, Row, classify
 from vitforge.service.offline.storage import Entry, is_url
@@ -59,6 +59,7 @@ def predict(
     if is_url(os.fspath(output)):
         raise InputError(f"The output must be a local file, not {output}. Copy it there after.")
     write = writer_for(Path(output))
+    check_output(Path(output))
     with ExitStack() as held:
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         listing = held.enter_context(closing(Listing(paths, lists)))

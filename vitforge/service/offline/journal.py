@@ -135,15 +135,19 @@ def journal_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.progress")
 
 
-@contextmanager
-def open_journal(output: Path) -> Iterator[Journal]:
-    """Locked until the block ends, or the process does."""
+def check_output(output: Path) -> None:
     path = journal_path(output)
-    if not path.exists() and output.exists() and (output.is_dir() or output.stat().st_size):
+    if output.is_dir() or (not path.exists() and output.exists() and output.stat().st_size):
         raise InputError(
             f"{output} exists, and no {path.name} shows it to be this job's, so it is left as it "
             "is. Name another output, or delete it."
         )
+
+
+@contextmanager
+def open_journal(output: Path) -> Iterator[Journal]:
+    """Locked until the block ends, or the process does."""
+    path = journal_path(output)
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=1)) as db:

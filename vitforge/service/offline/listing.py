@@ -87,11 +87,14 @@ def _in_storage(url: str) -> Iterator[Entry]:
     if url.startswith(("http://", "https://")):  # the web has no folders, and `?` starts a query
         yield Entry(url, url)
         return
-    prefix = url[: url.rindex(path)] if path in url else url.partition("://")[0] + "://"
+    # In `zip://inner::s3://outer`, it is the first path that varies.
+    protocol, _, rest = url.partition("://")
+    suffix = rest[rest.index("::") :] if "::" in rest else ""
+    prefix = url[: url.rindex(path)] if path and not suffix and path in url else f"{protocol}://"
 
     def entry(details: dict[str, Any]) -> Entry:
         stamp = next((details[field] for field in _VERSION_FIELDS if field in details), "")
-        name, size = prefix + details["name"], details.get("size")
+        name, size = prefix + details["name"] + suffix, details.get("size")
         return Entry(name, name, size, f"{size} {stamp}")
 
     try:

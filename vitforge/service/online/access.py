@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import os
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -35,7 +34,8 @@ class Access:
     def _require_key(self, request: web.Request) -> None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         given = token if scheme.lower() == "bearer" else request.headers.get("X-API-Key", "")
-        if not hmac.compare_digest(os.fsencode(given.strip()), os.fsencode(self._key)):
+        sent, key = (text.encode(errors="surrogateescape") for text in (given.strip(), self._key))
+        if not hmac.compare_digest(sent, key):
             raise Refusal(
                 401,
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",

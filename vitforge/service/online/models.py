@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from vitforge.runtime.self_check import LOAD_BATCHES
 from vitforge.service.kserve import datatype_of
 from vitforge.service.online.metrics import Metrics, ModelMetrics
 
-WATCH_SECONDS = 5.0
+WATCH_SECONDS, HUNG_SECONDS = 5.0, 60.0
 
 
 class ServedModel:
@@ -55,12 +54,16 @@ class ServedModel:
                 job.cancel()
 
     async def watch(self) -> None:
-        """Finds a GPU that was lost while idle, or that has begun to answer wrongly."""
+        """Finds a GPU that was lost while idle, has hung, or has begun to answer wrongly."""
         while gpus := [r for r in self.classifier.replicas if r.on_gpu and not r.fault]:
             await asyncio.sleep(WATCH_SECONDS)
             for replica in gpus:
-                with suppress(DeviceLostError):
-                    await asyncio.to_thread(replica.check, [1])
+                try:
+                    await asyncio.wait_for(asyncio.to_thread(replica.check, [1]), HUNG_SECONDS)
+                except asyncio.TimeoutError:
+                    replica.retire(f"it gave no answer in {HUNG_SECONDS:g} s")
+                except DeviceLostError:
+                    continue
 
     def metadata(self) -> dict[str, Any]:
         def tensor(name: str, datatype: str, shape: Sequence[int]) -> dict[str, Any]:

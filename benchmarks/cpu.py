@@ -94,7 +94,7 @@ def standing(precision: str, rates: dict[str, float], errors: dict[str, float]) 
     fit = [name for name in rates if errors[name] <= GATES[precision].logit_error]
     ours = max(rates[name] for name in fit if name.startswith(OURS))
     rival = max((name for name in fit if not name.startswith(OURS)), key=rates.__getitem__)
-    ratio = ours / rates[rival]
+    ratio = round(ours / rates[rival], 2)
     return f"at {precision.upper()} accuracy, {ratio:.2f}x {rival}{' (a loss)' * (ratio < 1)}"
 
 

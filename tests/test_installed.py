@@ -30,7 +30,9 @@ class Environment:
         )
         (folder / "venv/bin/pip").chmod(0o755)
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VITFORGE", "MAKE"))}
+        kept = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VITFORGE", "MAKE"))
+        }
         path = f"{folder}/venv/bin{os.pathsep}{os.environ['PATH']}"
         self._options = {"env": kept | {"PATH": path}, "shell": True, "text": True, "cwd": folder}
 
@@ -41,11 +43,14 @@ class Environment:
 
     @contextmanager
     def serving(self, line):
-        with subprocess.Popen(f"exec {line} --port 0", stderr=subprocess.PIPE, **self._options) as server:
+        with subprocess.Popen(
+            f"exec {line} --port 0", stderr=subprocess.PIPE, **self._options
+        ) as server:
             try:
                 yield Client(next(x.split()[-1] for x in server.stderr if x.startswith("Serving")))
             finally:
                 server.terminate()
+                server.communicate()
         assert server.returncode == 0
 
 
@@ -96,20 +101,25 @@ def test_readme_from_top_to_bottom(source, images, calibration_images, tmp_path)
 
 def test_runtime_alone_from_a_git_url_and_from_a_wheel(source, calibrated, images, tmp_path):
     here = Environment(tmp_path)
-    commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm a"
-    here.run(commit, cwd=source)
+    here.run("git init -q && git add .", cwd=source)
+    here.run("git -c user.name=test -c user.email=test@example.com commit -qm a", cwd=source)
     here.run(f"{sys.executable} -m build --wheel", cwd=source)
     (wheel,) = (source / "dist").iterdir()
-    for origin in (f"git+{source.as_uri()}", wheel.as_uri()):
+    for origin in (f"git+file://localhost{source}", wheel.as_uri()):
         here.run("pip uninstall --yes vitforge")
         here.run(f"pip install --no-compile 'vitforge[runtime-cpu] @ {origin}'")
         here.run("python -c 'import torch'", status=1)
         (calibrated / "report.html").unlink(missing_ok=True)
-        assert "against fp32.onnx" in here.run(f"vitforge deploy calibrated --eval {images} --precision fp32")
+        assert "against fp32.onnx" in here.run(
+            f"vitforge deploy calibrated --eval {images} --precision fp32"
+        )
         assert (calibrated / "report.html").exists()
         with here.serving("vitforge serve calibrated") as client:
             assert client("/").status == client("/page.js").status == 200
-            assert client("/v1/models/calibrated/classify", (images / "000.png").read_bytes()).status == 200
+            assert (
+                client("/v1/models/calibrated/classify", (images / "000.png").read_bytes()).status
+                == 200
+            )
         here.run("vitforge triton-repo calibrated repository")
         here.run(f"vitforge predict calibrated {images} -o out.parquet")
         for extra, command in {

@@ -3,12 +3,12 @@
 import importlib
 import json
 import math
-import shlex
-from importlib import metadata
 import os
 import platform
+import shlex
 import sys
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -74,7 +74,8 @@ def _origin() -> str | None:
     beside = metadata.distributions(name="vitforge", path=[str(Path(__file__).parents[1])])
     record = json.loads(next((each.read_text("direct_url.json") for each in beside), None) or "{}")
     if repository := record.get("vcs_info"):
-        return f"{repository['vcs']}+{record['url']}@{repository['commit_id']}"
+        url = record["url"].replace("file:///", "file://localhost/")  # pip 23 needs a host there
+        return f"{repository['vcs']}+{url}@{repository['commit_id']}"
     return record["url"] if "archive_info" in record else None
 
 

@@ -61,7 +61,9 @@ def test_kill_at_any_step_leaves_one_whole_state(deployed, tmp_path):
         with edit_bundle(copy):
             pass
         assert on_disk(copy).items() >= state.items(), "the next writer finishes the renaming"
-        assert on_disk(copy).keys() == {*state, "manifest.json"}, "and no outdated file is left"
+        assert on_disk(copy).keys() == {*state, "manifest.json", "report.html"}, (
+            "and no outdated file is left"
+        )
         if status == 0:
             break
         assert status == -signal.SIGKILL

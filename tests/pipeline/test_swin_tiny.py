@@ -13,8 +13,8 @@ from PIL import Image
 import vitforge
 from tests.support.readme import readme_steps
 from vitforge import pipeline
-from vitforge.cli import main
 from vitforge.bundle import open_bundle
+from vitforge.cli import main
 from vitforge.data.loading import LoadedImage
 from vitforge.models import CATALOGUE
 from vitforge.models.reference import TorchRunner, source_model

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import vitforge
-from tests.support.miniatures import FAMILIES, SIZE, relative_error, small_swin, torch_logits
+from tests.support.miniatures import FAMILIES, SIZE, relative_error, small_epvt, torch_logits
 from vitforge import pipeline
 from vitforge.bundle import open_bundle
 from vitforge.data.probes import make_probes
@@ -31,7 +31,7 @@ def test_both_precisions_match_pytorch_from_several_threads(family, calibration_
     pipeline.export(model := FAMILIES[family](), tmp_path, max_batch=4)
     pipeline.calibrate(tmp_path, calibration_images)
     assert not pipeline.build(tmp_path, backend="openvino").errors
-    assert not (tmp_path / "engines").exists()
+    assert (tmp_path / "engines").exists() == (family == "epvt")
     expected = torch_logits(model, PIXELS)
     for precision, limit in (("fp32", 1e-5), ("int8", 0.05)):
         with (
@@ -42,11 +42,15 @@ def test_both_precisions_match_pytorch_from_several_threads(family, calibration_
             assert relative_error(np.concatenate(list(parts)), expected) < limit
 
 
-def test_float_input_and_several_outputs(tmp_path):
-    pipeline.export(small_swin(), tmp_path, input="float", output="pyramid")
+@pytest.mark.parametrize("changes", [{}, {"reduction": "conv"}])
+def test_float_input_and_several_oblong_outputs(changes, tmp_path):
+    pipeline.export(
+        small_epvt(size := (64, 96), **changes), tmp_path, input="float", output="pyramid"
+    )
     pipeline.build(tmp_path, device="cpu")
     ours, theirs = (
-        vitforge.load(tmp_path, backend=b).features(PIXELS) for b in ("openvino", "onnxruntime")
+        vitforge.load(tmp_path, backend=b).features(make_probes(size, 3))
+        for b in ("openvino", "onnxruntime")
     )
     assert max(map(relative_error, ours, theirs)) < 1e-5
 

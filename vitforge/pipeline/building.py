@@ -10,7 +10,7 @@ from pathlib import Path
 from vitforge import __version__, graphs
 from vitforge.bundle import Artifact, Bundle, Draft, ModelSpec, Target, open_bundle
 from vitforge.bundle.manifest import recipe_of
-from vitforge.engines import cpu, tensorrt
+from vitforge.engines import cpu, openvino, tensorrt
 from vitforge.engines import trtexec as trtexec_program
 from vitforge.errors import EngineError, InputError, UnavailableError
 from vitforge.pipeline.reporting import editing
@@ -164,6 +164,8 @@ def _build_engine(draft: Draft, graph: Artifact, target: Target, gpu_index: int)
         return _add_plan(draft, graph, target, plan)
     if (target.backend, graph.precision) == ("onnxruntime", "int8"):
         return _add_engine(draft, graph, target, cpu.int8_engine(data), "onnx")
+    if target.backend == "openvino" and (rewritten := openvino.tokens_as_rows(data)):
+        return _add_engine(draft, graph, target, rewritten, "onnx")
     return draft.add_as_engine(graph, target, ENGINE_RECIPE)
 
 

@@ -35,11 +35,12 @@ def editing(
     """
     page = Path(bundle, REPORT)
     with edit_bundle(bundle, model=model, allow_read_only=allow_read_only) as draft:
+        before = open_bundle(bundle).manifest if is_ours(page) else None
         yield draft
-        had_report = is_ours(page) and not draft.is_throwaway
-        if had_report:
-            page.unlink()
-    if had_report or (with_report and not page.exists()):
+        is_outdated = before not in (None, draft.manifest) and not draft.is_throwaway
+        if is_outdated:
+            page.unlink(missing_ok=True)
+    if is_outdated or (with_report and not page.exists()):
         report(bundle)
 
 

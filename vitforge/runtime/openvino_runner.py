@@ -1,4 +1,4 @@
-"""Run a portable graph, unchanged, in OpenVINO on the CPU.
+"""Run an ONNX graph in OpenVINO on the CPU.
 
 It fuses the element-wise work around each product, which ONNX Runtime runs pass by pass.
 """

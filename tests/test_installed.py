@@ -86,7 +86,7 @@ def test_readme_from_top_to_bottom(source, images, calibration_images, tmp_path)
                 address = servers.enter_context(here.serving(line)).address
             elif line.startswith("curl"):
                 assert address and "localhost:8000" in line
-                said["curl"] = here.run(line.replace("localhost:8000", address))
+                said["curl"] = here.run(line.replace("localhost:8000", address) + " --silent")
             elif line.startswith("make"):
                 # Told that its environment is ready. `make test` is what is running now.
                 ready = f"VENV={sys.prefix} -o {sys.prefix}/has-demo -o {sys.prefix}/has-dev"

@@ -164,14 +164,14 @@ def _predict_to_stdout(
         load(bundle, **engine) as classifier,
         closing(classify(classifier, listing, top_k, listing.has_urls)) as results,
     ):
-        for entry, row in track(results, "Classifying", len(listing)) if as_json else results:
+        for _, row in track(results, "Classifying", len(listing)) if as_json else results:
             if row.error:
                 log.error("error: %s", printable(row.error))
                 status = Status.BAD_INPUT
             if as_json:
-                rows.append(msgspec.to_builtins(row) | {"path": entry.path})
+                rows.append(msgspec.to_builtins(row))
             elif row.probabilities and row.indices and row.labels:
-                print(printable(entry.path))
+                print(printable(row.path))
                 for share, index, label in zip(
                     row.probabilities, row.indices, row.labels, strict=True
                 ):

@@ -18,6 +18,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 DATATYPES: dict[str, np.dtype[Any]] = {"UINT8": np.dtype("u1"), "FP32": np.dtype("<f4")}
 # JSON numbers are converted this many at a time: as Python objects they take 8 times the room.
 _CHUNK = 1 << 16
+_MAX_OBJECTS = 1000
 _JSON_LISTS = {"UINT8": list[Annotated[int, msgspec.Meta(ge=0, le=255)]], "FP32": list[float]}
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -74,6 +75,8 @@ def parse(
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
         raise InputError(f"{JSON_LENGTH} is {length!r}, but the body has {len(body)} bytes.")
     text, raw = memoryview(body)[: int(length)], memoryview(body)[int(length) :]
+    if body.count(b"{", 0, len(text)) > _MAX_OBJECTS:
+        raise InputError(f"The message has over {_MAX_OBJECTS} JSON objects. Send one input.")
     try:
         return msgspec.json.decode(text, type=kind), raw
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

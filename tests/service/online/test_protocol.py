@@ -119,6 +119,7 @@ def test_plain_json_needs_no_content_type_and_gets_no_parameters(client):
         (as_json(parameters={"shared_memory_region": "a"}), "shared memory"),
         (as_json() | {"outputs": [{"name": "scores"}]}, "logits"),
         (as_json() | {"outputs": [{"name": "logits"}] * 2}, "repeated"),
+        (as_json() | {"outputs": [{"name": "logits"}] * 2000}, "JSON objects"),
         ({"inputs": []}, "none"),
         ([], "KServe"),
     ],
@@ -132,6 +133,7 @@ def test_every_other_error_is_json_too(client):
     for status, reply in [
         (404, client("/v2/models/cats/infer", b"{}")),
         (404, client("/v2/repository/models/pets/load", b"{}")),
+        (415, client(INFER, b"{}", {"Content-Encoding": "zstd"})),
         (405, client(INFER)),
         (400, client(INFER, b"\xff\xd8")),
         (400, client(INFER, b"{}", {"Inference-Header-Content-Length": "-1"})),

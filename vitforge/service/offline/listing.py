@@ -64,7 +64,7 @@ class Listing:
             insert = "INSERT OR IGNORE INTO found VALUES (?, ?, ?, ?, ?, ?)"
             self._count += self._db.execute(insert, (source, rank, *entry.columns())).rowcount
         if self._count == before:
-            raise InputError(f"{name} holds no images. Name a folder with JPEG, PNG or WebP files.")
+            raise InputError(f"{name} holds no images. Name some JPEG, PNG or WebP files.")
 
 
 def _on_disk(text: str) -> Iterator[str]:

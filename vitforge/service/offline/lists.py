@@ -37,10 +37,10 @@ def _base_folder(file: Path) -> Path:
             )
         if here or beside:
             return Path() if here else file.parent
-    if not others:
+    if first and not others:
         raise InputError(
             f"No line of {file} names a file in the working folder or beside the list (the first "
-            f"is {first or ''!r}). Write one image's path or URL a line, and nothing else."
+            f"is {first!r}). Write one image's path or URL a line, and nothing else."
         )
     return Path()
 

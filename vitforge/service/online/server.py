@@ -111,7 +111,13 @@ async def serving(
         for model in models.values():
             held.callback(asyncio.create_task(model.watch()).cancel)
         app = Routes(models, budget, metrics, access).application()
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,
+            handler_cancellation=True,
+            shutdown_timeout=1,
+        )
         await runner.setup()
         try:
             await (site := web.SockSite(runner, listener, backlog=1024)).start()

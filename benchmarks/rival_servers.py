@@ -55,7 +55,7 @@ def null_engine(path: str) -> None:
     width = sum(classifier.model.output_widths)
     classifier.replicas = [
         SimpleNamespace(
-            run=lambda batch: np.zeros((len(batch), width), np.float32),
+            run=lambda batch, crowded: np.zeros((len(batch), width), np.float32),
             check=lambda sizes: None,
             step=classifier.model.max_batch,
             device="null",

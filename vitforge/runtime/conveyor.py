@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,26 +45,28 @@ class Conveyor:
         # Threads suffice: Pillow releases the GIL while it decodes and resizes.
         self._readers = ThreadPoolExecutor(readers, thread_name_prefix="vitforge-decode")
         self._cores = threading.Semaphore(host.core_count())
-        self._jobs: WeakSet[Job] = WeakSet()
+        self._unfinished: set[Job] = set()
+        # With more than a few images about, one must not take every core. In a long run of them
+        # that also spares loading the engine a second time, in the form that does.
+        self._few, self._is_bulk = host.core_count() // 2, False
 
         def batcher(run: Callable[[Replica, list[Any]], Logits]) -> Batcher:
             return Batcher([partial(run, r) for r in replicas] * SLOTS, self.step, observer)
 
-        self._tensors = batcher(_run_tensors)
+        self._tensors = batcher(self._run_tensors)
         self._jpegs = batcher(self._run_jpegs) if all(r.decoder for r in replicas) else None
 
     def submit_image(self, source: Source) -> Job:
         """Its result is float32 [1, values]. A bad image fails this job and no other."""
-        self._jobs.add(job := Job(source))
+        job = self._new_job(source)
         self._readers.submit(self._prepare, job)
         return job
 
     def submit_tensor(self, batch: NDArray[Any]) -> list[Job]:
         """The engines' input, of any length. The jobs' results join to give its rows."""
         parts = (batch[start : start + self.step] for start in range(0, len(batch), self.step))
-        jobs = [Job(part, len(part)) for part in parts]
+        jobs = [self._new_job(part, len(part)) for part in parts]
         for job in jobs:
-            self._jobs.add(job)
             self._tensors.submit(job)
         return jobs
 
@@ -74,6 +75,7 @@ class Conveyor:
         pending: deque[Job] = deque()
         for source in sources:
             pending.append(self.submit_image(source))
+            self._is_bulk = len(pending) > self._few
             if len(pending) > self._ahead:
                 yield _outcome(pending.popleft())
         while pending:
@@ -81,11 +83,16 @@ class Conveyor:
 
     def close(self) -> None:
         """Drop what has not started, and wait for the rest."""
-        for job in list(self._jobs):
+        for job in list(self._unfinished):
             job.cancel()
         self._readers.shutdown()
         for batcher in filter(None, (self._jpegs, self._tensors)):
             batcher.close()
+
+    def _new_job(self, payload: Any, size: int = 1) -> Job:
+        self._unfinished.add(job := Job(payload, size))
+        job.add_done_callback(self._unfinished.discard)
+        return job
 
     def _prepare(self, job: Job) -> None:
         if (source := job.payload) is None and job.cancelled():
@@ -118,9 +125,9 @@ class Conveyor:
             batch = self._decode(jpegs[0])  # Pillow has the last word on what is a bad image
         return replica.run(batch)
 
-
-def _run_tensors(replica: Replica, parts: list[NDArray[Any]]) -> Logits:
-    return replica.run(parts[0] if len(parts) == 1 else np.concatenate(parts))
+    def _run_tensors(self, replica: Replica, parts: list[NDArray[Any]]) -> Logits:
+        crowded = self._is_bulk or len(self._unfinished) > self._few
+        return replica.run(parts[0] if len(parts) == 1 else np.concatenate(parts), crowded)
 
 
 def _outcome(job: Job) -> Logits | ImageError:

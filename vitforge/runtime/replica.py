@@ -12,7 +12,7 @@ from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
 from vitforge.runtime.runner import Batch, Logits
 from vitforge.runtime.selection import choose, open_engine
 from vitforge.runtime.self_check import read_probes
-from vitforge.runtime.streams import cpu_step
+from vitforge.runtime.streams import StreamRunner, cpu_step
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,16 @@ class Replica:
         self._probes = read_probes(bundle, self.engine.precision)
         self._runner = open_engine(bundle, self.engine)
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Logits:
         """After a failure, the probes tell a lost device from one bad batch."""
         self._require_sound()
+        runner = self._runner
         try:
-            logits = self._runner.run(batch)
+            logits = (
+                runner.run(batch, crowded)
+                if isinstance(runner, StreamRunner)
+                else runner.run(batch)
+            )
         except EngineError:
             self.check([1])
             raise

@@ -38,9 +38,10 @@ class StreamRunner:
         self._opening = threading.Lock()
         self._streams = ThreadPoolExecutor(self._cores, thread_name_prefix="vitforge-stream")
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Logits:
+        """`crowded` says that the other cores have work of their own."""
         assert isinstance(batch, np.ndarray)
-        if len(batch) <= self._cores // 2:
+        if len(batch) <= self._cores // 2 and not crowded:
             return self._session(self._cores)(batch)
         piece = max(1, min(self._piece, len(batch) // self._cores))
         pieces = (batch[start : start + piece] for start in range(0, len(batch), piece))

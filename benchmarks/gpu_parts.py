@@ -30,6 +30,8 @@ from vitforge.runtime.self_check import probe_images, read_probes, row_errors
 
 Result = dict[str, Any]
 TENSORRT_BACKENDS = ("tensorrt", "tensorrt-rtx")
+# Not all of tests/: the others import packages that a GPU machine need not have.
+TEST_PATHS = ("tests/kernels", "tests/runtime", "tests/test_examples.py")
 TEST_PARTS = {
     "kernels": ["-m", "kernels", "-k", "not test_network"],
     "networks": ["-m", "kernels", "-k", "test_network"],
@@ -68,7 +70,7 @@ def parts(options: Namespace) -> dict[str, Callable[[], Result]]:
 def run_tests(device: str, selection: list[str]) -> Result:
     if device == "cuda":
         Gpu(0)  # with no GPU the tests would all skip, which must not read as a pass
-    command = [sys.executable, "-m", "pytest", *selection, "-q", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", *TEST_PATHS, *selection, "-q", "--tb=short"]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     return {"status": "failed" if run.returncode else "done", "log": run.stdout[-6000:]}
 
@@ -172,14 +174,13 @@ class ModelParts:
         if self.device == "cuda" or decoder == "nvjpeg":
             Gpu(0)
         jpegs = Path(options.images or self.synthetic("photos", 64, 3, (375, 500), "jpg"))
-        self.bundle()
+        judging = options.eval if self.weights else None
+        engines = pipeline.info(self.bundle().path, device=self.device).engines
         summary = pipeline.deploy(
             self.path,
-            eval=options.eval
-            if self.weights and options.eval
-            else self.synthetic("jpegs", 32, 4, suffix="jpg"),
+            eval=judging or self.synthetic("jpegs", 32, 4, suffix="jpg"),
             device=self.device,
-            precisions=[pipeline.info(self.path, device=self.device).default.split()[-1]],
+            precisions=[row.precision for row in engines if row.is_default],
             gpu_decode=decoder == "nvjpeg",
         )
         decoded = [row for row in summary.engines if row.report and is_gpu_decoded(row.report)]

@@ -39,25 +39,24 @@ async def read_reply(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     return int(head[9:12]), await reader.readexactly(length)
 
 
-def closed_loop(port: int, requests: Sequence[bytes], clients: int, seconds: float) -> list[float]:
-    """Each client sends its next request on getting an answer. Returns [a second, p50 s, p99 s]."""
-    turns, latencies = itertools.cycle(requests), []
+def closed_loop(port: int, requests: Sequence[bytes], clients: int, seconds: float) -> float:
+    """Each client sends its next request on getting an answer. Returns the answers a second."""
+    turns = itertools.cycle(requests)
 
-    async def client(deadline: float) -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        while (sent := time.perf_counter()) < deadline:
+    async def client(deadline: float) -> int:
+        (reader, writer), answers = await asyncio.open_connection("127.0.0.1", port), 0
+        while time.perf_counter() < deadline:
             writer.write(next(turns))
             status, body = await read_reply(reader)
             if status != 200:
                 raise RuntimeError(f"{status}: {body!r}")
-            latencies.append(time.perf_counter() - sent)
+            answers += 1
         writer.close()
+        return answers
 
     async def run() -> float:
         start = time.perf_counter()
-        await asyncio.gather(*(client(start + seconds) for _ in range(clients)))
-        return time.perf_counter() - start
+        answers = await asyncio.gather(*(client(start + seconds) for _ in range(clients)))
+        return sum(answers) / (time.perf_counter() - start)
 
-    elapsed = asyncio.run(run())
-    latencies.sort()
-    return [len(latencies) / elapsed, *(latencies[int(q * len(latencies))] for q in (0.5, 0.99))]
+    return asyncio.run(run())

@@ -52,7 +52,7 @@ def over_http(bundle: Path, files: Sequence[Path], seconds: float) -> dict[str, 
     def load(port: int, url: str) -> Callable[[], float]:
         requests = [post(url, file.read_bytes()) for file in files]
         closed_loop(port, requests, CLIENTS, 0.5)
-        return lambda: closed_loop(port, requests, CLIENTS, seconds)[0]
+        return lambda: closed_loop(port, requests, CLIENTS, seconds)
 
     with (
         server("vitforge", "serve", bundle, "--port", 0, "--json") as (ours, _),
@@ -105,7 +105,7 @@ def null_engine(bundle: Path, seconds: float) -> dict[str, float]:
         return in_turn(
             {
                 f"null engine, raw tensors, clients: {n}": (
-                    lambda n=n: closed_loop(port, requests, n, seconds)[0]
+                    partial(closed_loop, port, requests, n, seconds)
                 )
                 for n in (1, CLIENTS)
             }

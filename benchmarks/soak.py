@@ -19,7 +19,7 @@ from benchmarks.http_load import closed_loop, post, read_reply, server
 from vitforge.bundle.reading import served_name
 from vitforge.data.folders import find_images
 
-# Of the requests sent on top of the good ones, which alone come at twice the capacity.
+# Percentages. The good requests alone come at twice the capacity.
 KINDS = {"good": 85, "bad image": 5, "dropped while sending": 5, "dropped while waiting": 5}
 SAMPLES = 10
 
@@ -84,7 +84,7 @@ def main() -> int:
     serve = ["vitforge", "serve", options.bundle, "--port", 0, "--json", *for_server]
     with server(*serve) as (port, pid):
         requests = [post(url, image) for image in images]
-        capacity = closed_loop(port, requests, 16, min(10, seconds / 4))[0]
+        capacity = closed_loop(port, requests, 16, min(10, seconds / 4))
         outcomes, memory = asyncio.run(
             soak(port, pid, url, images, expected, 2 * capacity, seconds)
         )

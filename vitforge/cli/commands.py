@@ -30,9 +30,10 @@ def print_json(result: dict[str, Any]) -> None:
 
 def deploy(as_json: bool, **options: Any) -> Status:
     from vitforge import pipeline
+    from vitforge.pipeline.reporting import REPORT
 
     summary = _show(as_json, pipeline.deploy(**options))
-    log.info("The report is %s.", Path(summary.bundle, "report.html"))
+    log.info("The report is %s.", Path(summary.bundle, REPORT))
     return BY_VERDICT[summary.verdict]
 
 

@@ -22,7 +22,7 @@ from vitforge.report.wording import (
     SIMULATED,
     figures,
     layer_shares,
-    titles,
+    with_titles,
 )
 
 
@@ -39,7 +39,7 @@ def show_summary(summary: Summary) -> None:
             f"{found['images']} images{_unreadable(found['unreadable_images'])}"
         )
     rows = summary.engines
-    titled = list(zip(titles(rows), rows, strict=True))
+    titled = with_titles(rows)
     _table(
         ("engine", "size", *FIGURES, "images/s", "verdict"),
         (_cells(title, row) for title, row in titled),

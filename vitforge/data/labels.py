@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vitforge.data.classes import Classes, read_text
 from vitforge.data.decoding import SUFFIXES
-from vitforge.data.folders import ImageFile, find_images
+from vitforge.data.folders import ImageFile, find_images, has_image_suffix
 from vitforge.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def _from_file(label_file: Path, names: _Names, classes: Classes) -> dict[Path, 
                 label = _class_index(_label_cell(cells, column, heading), classes)
                 if labels.setdefault(path, label) != label:
                     raise InputError(f"{path.name} already has another label. Keep one of the two.")
-            elif labels or any(Path(cell).suffix.lower() in SUFFIXES for cell in cells):
+            elif labels or any(map(has_image_suffix, cells)):
                 absent.append(f"line {number}")
             else:
                 heading = cells

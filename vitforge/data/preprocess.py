@@ -17,7 +17,7 @@ Pixels = NDArray[np.uint8]
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MIN_SIDE, MAX_SIDE = 32, 4096
 # Past this many crops' worth of pixels, a sliver of a picture is not resized whole.
-MAX_RESIZED_CROPS = 64
+_MAX_RESIZED_CROPS = 64
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Preprocess:
         """The same, of an image that is already decoded."""
         resample = Image.Resampling[self.interpolation.upper()]
         (height, width), (rows, columns, top, left) = self.size, self.geometry(image.size)
-        if rows * columns > MAX_RESIZED_CROPS * height * width:
+        if rows * columns > _MAX_RESIZED_CROPS * height * width:
             across, down = image.width / columns, image.height / rows
             right, bottom = (left + width) * across, (top + height) * down
             box = (left * across, top * down, min(right, image.width), min(bottom, image.height))

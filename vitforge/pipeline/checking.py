@@ -50,8 +50,11 @@ def parity(
         raise InputError("--url judges the engine that the server runs: name no other engine.")
     if show_flips:
         _check_flips_destination(Path(show_flips), Path(bundle))
-    unsaved = nullcontext(Draft(Path(bundle), open_bundle(bundle).manifest, is_throwaway=True))
-    with unsaved if url else editing(bundle, allow_read_only=True) as draft:
+    with (
+        nullcontext(Draft(Path(bundle), open_bundle(bundle).manifest, is_throwaway=True))
+        if url
+        else editing(bundle, allow_read_only=True)
+    ) as draft:
         sample = sample_images(images, max_images, draft.model.classes, labels)
         demands = Demands(sample, min_top1, baseline)
         with closing(Evaluation(draft, sample)) as evaluation:

@@ -22,7 +22,7 @@ from vitforge.runtime.gate import GATES, Counts, Judgement, judge
 from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
 from vitforge.runtime.parity import BATCH, Flip, Remembering, VaryingBatches, compare
 from vitforge.runtime.runner import Batch, Runner
-from vitforge.runtime.self_check import read_probes
+from vitforge.runtime.self_check import read_probes, serving_batches
 from vitforge.service.remote import RemoteRunner
 
 PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
@@ -71,7 +71,7 @@ class Evaluation:
     def check_server(self, server: RemoteRunner, precision: str) -> ParityReport:
         engine = replace(self._draft.require("graph", precision), kind="engine")
         target = Target(server.url, "remote", version=server.server)
-        sizes = sorted({1, min(2, server.max_batch), server.max_batch})
+        sizes = serving_batches(server.max_batch)
         if fault := read_probes(self._draft, precision).find_fault(server, sizes):
             return self._self_check_failure(engine, target, fault)
         return self._judge(engine, target, VaryingBatches(server), server.url)

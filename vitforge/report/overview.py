@@ -10,7 +10,7 @@ from vitforge import host
 from vitforge.bundle import Bundle, Timing
 from vitforge.bundle.reading import served_name
 from vitforge.report.pages import render
-from vitforge.report.wording import titles
+from vitforge.report.wording import with_titles
 from vitforge.runtime.gate import GATES
 from vitforge.runtime.selection import engine_name
 
@@ -38,7 +38,7 @@ def overview_page(bundle: Bundle, summary: "Summary") -> str:
         # Why there is no default comes with commands that hold the bundle's path.
         reason=summary.reason.replace(f"{bundle.path.parent}/{name}", name),
         machine=host.cpu_description(),
-        rows=list(zip(titles(summary.engines), summary.engines, strict=True)),
+        rows=with_titles(summary.engines),
         chart=_chart(summary.engines),
         timings=_timings(bundle),
         gates=GATES,

@@ -32,10 +32,12 @@ def figures(report: ParityReport | None) -> list[str]:
     return ["-" if v is None else format(v, spec) for v, spec in zip(values, formats, strict=True)]
 
 
-def titles(rows: Sequence["Row"]) -> list[str]:
+def with_titles(rows: Sequence["Row"]) -> list[tuple[str, "Row"]]:
     """The same engine is listed once for each kind of device that has run it."""
     names = [row.engine for row in rows]
-    return [f"{r.engine} ({r.ran_on})" if names.count(r.engine) > 1 else r.engine for r in rows]
+    return [
+        (f"{r.engine} ({r.ran_on})" if names.count(r.engine) > 1 else r.engine, r) for r in rows
+    ]
 
 
 def layer_shares(layers: Sequence[dict[str, Any]]) -> list[LayerShare]:

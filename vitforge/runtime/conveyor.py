@@ -40,15 +40,16 @@ class Conveyor:
     ) -> None:
         self._model, self._max_pixels = model, max_pixels
         self.step = min(replica.step for replica in replicas)
-        readers = max(readers, host.core_count())
+        cores = host.core_count()
+        readers = max(readers, cores)
         self._ahead = (SLOTS * len(replicas) + 1) * self.step + readers
         # Threads suffice: Pillow releases the GIL while it decodes and resizes.
         self._readers = ThreadPoolExecutor(readers, thread_name_prefix="vitforge-decode")
-        self._cores = threading.Semaphore(host.core_count())
+        self._cores = threading.Semaphore(cores)
         self._unfinished: set[Job] = set()
         # With more than a few images about, one must not take every core. In a long run of them
         # that also spares loading the engine a second time, in the form that does.
-        self._few, self._is_bulk = host.core_count() // 2, False
+        self._few, self._is_bulk = cores // 2, False
 
         def batcher(run: Callable[[Replica, list[Any]], Logits]) -> Batcher:
             return Batcher([partial(run, r) for r in replicas] * SLOTS, self.step, observer)

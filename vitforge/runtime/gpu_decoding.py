@@ -29,7 +29,7 @@ SUFFIX = "+nvjpeg"
 INTERPOLATIONS = ("bicubic", "bilinear")
 # Larger pictures, and slivers that resize to a great length, are left to Pillow.
 MAX_PIXELS, MAX_ASPECT = 16_000_000, 4
-_PURPOSE, _REMEDY = "Decoding on the GPU", host.install_extra("nvjpeg")
+_PURPOSE = "Decoding on the GPU"
 
 
 def suits_gpu(source: ImageInput, max_pixels: int = decoding.MAX_PIXELS) -> bool:
@@ -49,7 +49,8 @@ def decoder_versions() -> str:
     try:
         return ", ".join(f"{name} {metadata.version(name)}" for name in ("torchcodec", "torch"))
     except metadata.PackageNotFoundError as error:
-        raise UnavailableError(f"{_PURPOSE} needs {error.name}. {_REMEDY}") from error
+        remedy = host.install_extra("nvjpeg")
+        raise UnavailableError(f"{_PURPOSE} needs {error.name}. {remedy}") from error
 
 
 def decoding_target(here: Target) -> Target:
@@ -64,7 +65,8 @@ def is_gpu_decoded(report: ParityReport) -> bool:
 def open_decoder(model: ModelSpec, engine: Engine) -> GpuDecoder:
     if model.input != "uint8" or model.preprocess.interpolation not in INTERPOLATIONS:
         raise InputError(f"{_PURPOSE} needs uint8 input, and bicubic or bilinear resizing.")
-    module = host.require("vitforge.kernels.jpeg", _PURPOSE, _REMEDY)  # by name: it imports torch
+    # By name, because it imports torch.
+    module = host.require("vitforge.kernels.jpeg", _PURPOSE, host.install_extra("nvjpeg"))
     return module.JpegDecoder(model.preprocess, f"cuda:{engine.gpu_index}")
 
 

@@ -22,26 +22,27 @@ from vitforge.runtime.streams import StreamRunner
 
 # Importing openvino reports to Intel unless told not to, and from this release it can be told.
 _OLDEST = (2026, 5)
-_PURPOSE, _REMEDY = "The openvino backend", host.install_extra("openvino")
+_PURPOSE = "The openvino backend"
 # How a graph's weight names a side file, which OpenVINO would look for in the working folder.
 _SIDE_FILE = b"\x0a\x08location\x12"
 
 
 def openvino_version() -> str:
     """Found without importing it."""
+    remedy = host.install_extra("openvino")
     for package in ("openvino", "openvino-telemetry"):
         try:
             found = metadata.version(package)
         except metadata.PackageNotFoundError as error:
-            raise UnavailableError(f"{_PURPOSE} needs {package}. {_REMEDY}") from error
+            raise UnavailableError(f"{_PURPOSE} needs {package}. {remedy}") from error
         if tuple(map(int, found.split(".")[:2])) < _OLDEST:
-            raise UnavailableError(f"{package} {found} is too old. {_REMEDY}")
+            raise UnavailableError(f"{package} {found} is too old. {remedy}")
     return metadata.version("openvino")
 
 
 def load_openvino() -> Any:
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-    return host.require("openvino", _PURPOSE, _REMEDY)
+    return host.require("openvino", _PURPOSE, host.install_extra("openvino"))
 
 
 def open_openvino(graph: bytes, model: ModelSpec) -> StreamRunner:

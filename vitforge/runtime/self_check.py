@@ -58,6 +58,11 @@ def row_errors(logits: Logits, expected: Logits) -> Logits:
     return np.linalg.norm(logits - expected, axis=-1) / scale
 
 
+def serving_batches(largest: int) -> list[int]:
+    """1, 2 and `largest`, for what may be given no more than that."""
+    return sorted({min(size, largest) for size in (*LOAD_BATCHES, largest)})
+
+
 def build_batches(max_batch: int) -> list[int]:
     """3 is there because a TensorRT runner replays graphs for the others and enqueues this one."""
     return sorted({*LOAD_BATCHES, 3, max_batch})

@@ -9,10 +9,7 @@ from vitforge.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
-_REMEDIES = {
-    "tensorrt": "Install NVIDIA TensorRT 10.3 or later: `pip install tensorrt`.",
-    "tensorrt-rtx": host.install_extra("tensorrt-rtx"),
-}
+_INSTALL_TENSORRT = "Install NVIDIA TensorRT 10.3 or later: `pip install tensorrt`."
 
 
 def is_rtx(trt: Any) -> bool:
@@ -20,9 +17,10 @@ def is_rtx(trt: Any) -> bool:
 
 
 def load_tensorrt(backend: str) -> Any:
-    trt = host.require(backend.replace("-", "_"), f"The {backend} backend", _REMEDIES[backend])
+    remedy = _INSTALL_TENSORRT if backend == "tensorrt" else host.install_extra(backend)
+    trt = host.require(backend.replace("-", "_"), f"The {backend} backend", remedy)
     if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 3):
-        raise UnavailableError(f"TensorRT {trt.__version__} is too old. {_REMEDIES[backend]}")
+        raise UnavailableError(f"TensorRT {trt.__version__} is too old. {remedy}")
     return trt
 
 

@@ -41,22 +41,20 @@ def limits_for(models: Iterable[ModelSpec], given: dict[str, int]) -> Limits:
 
 
 class Budget:
-    """Used from the event loop alone."""
+    """Used from the event loop alone. `bytes` is 0 only when no request is under way."""
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.bytes, self.requests, self.is_closed = limits, 0, 0, False
+        self.limits, self.bytes, self.is_closed = limits, 0, False
 
     @contextmanager
     def admit(self) -> Iterator["Ticket"]:
         if self.is_closed:
             raise try_later("The server is shutting down. Send the request to another.")
         ticket = Ticket(self)
-        self.requests += 1
         try:
             ticket.charge(_OVERHEAD)
             yield ticket
         finally:
-            self.requests -= 1
             self.bytes -= ticket.bytes
 
 

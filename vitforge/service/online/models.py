@@ -13,7 +13,7 @@ from vitforge.runtime.batcher import Job
 from vitforge.runtime.classifier import Classifier
 from vitforge.runtime.conveyor import Conveyor
 from vitforge.runtime.runner import Logits
-from vitforge.runtime.self_check import LOAD_BATCHES
+from vitforge.runtime.self_check import serving_batches
 from vitforge.service.kserve import datatype_of
 from vitforge.service.online.metrics import Metrics, ModelMetrics
 
@@ -30,9 +30,7 @@ class ServedModel:
         self.metrics = ModelMetrics(metrics, name)
         self.labels = () if self.spec.classes.are_numbered else self.spec.classes.names
         for replica in classifier.replicas:
-            replica.check(
-                sorted({min(size, replica.step) for size in LOAD_BATCHES} | {replica.step})
-            )
+            replica.check(serving_batches(replica.step))
             metrics.ready.labels(name, replica.device).set_function(lambda r=replica: not r.fault)  # type: ignore[misc]
         self.conveyor = Conveyor(
             self.spec, classifier.replicas, max_pixels=max_pixels, observer=self.metrics.batch_ran

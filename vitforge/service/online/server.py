@@ -125,7 +125,7 @@ async def serving(
             # aiohttp's own shutdown stops reading, which would strand a body still on its way.
             budget.is_closed = True
             await site.stop()
-            while budget.requests:
+            while budget.bytes:
                 await asyncio.sleep(0.02)
         finally:
             await runner.cleanup()

@@ -18,8 +18,8 @@ from vitforge.bundle import Bundle, open_bundle
 from vitforge.data.loading import DistinctImages
 from vitforge.errors import VitforgeError
 from vitforge.pipeline.sampling import sample_images
-from vitforge.runtime.benchmark import race, wall_clock
-from vitforge.runtime.gate import GATES
+from vitforge.verify.benchmark import race, wall_clock
+from vitforge.verify.gate import GATES
 
 MODELS = ("swin_tiny", "swin_small", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
 BATCHES = (1, 8)

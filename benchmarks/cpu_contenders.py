@@ -13,8 +13,8 @@ import vitforge
 from benchmarks import peers
 from vitforge.bundle import Bundle
 from vitforge.data.preprocess import Pixels
+from vitforge.engines.openvino.runner import load_openvino
 from vitforge.names import INPUT
-from vitforge.runtime.openvino_runner import load_openvino
 
 Run = Callable[[Pixels], np.ndarray]
 EAGER, OURS = "PyTorch eager", "vitforge"

@@ -18,20 +18,21 @@ from PIL import Image
 
 from vitforge import pipeline
 from vitforge.bundle import Bundle, open_bundle
+from vitforge.bundle.probes import probe_images
 from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
+from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.request import PLACES, target_here
 from vitforge.names import CALIBRATED
-from vitforge.pipeline.summary import describe_machine
-from vitforge.runtime.backends import PLACES, target_here
-from vitforge.runtime.benchmark import ENGINE_ONLY, WITH_COPIES, race, time_runner, wall_clock
-from vitforge.runtime.cuda import Gpu
+from vitforge.pipeline.info import describe_machine
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
-from vitforge.runtime.self_check import probe_images, read_probes, row_errors
+from vitforge.verify.benchmark import ENGINE_ONLY, WITH_COPIES, race, time_runner, wall_clock
+from vitforge.verify.self_check import read_probes, row_errors
 
 Result = dict[str, Any]
 TENSORRT_BACKENDS = ("tensorrt", "tensorrt-rtx")
 # Not all of tests/: the others import packages that a GPU machine need not have.
-TEST_PATHS = ("tests/kernels", "tests/runtime", "tests/test_examples.py")
+TEST_PATHS = ("tests/kernels", "tests/engines", "tests/runtime", "tests/test_examples.py")
 TEST_PARTS = {
     "kernels": ["-m", "kernels", "-k", "not test_network"],
     "networks": ["-m", "kernels", "-k", "test_network"],
@@ -204,9 +205,9 @@ class ModelParts:
 
     def in_tensorrt(self, graph: bytes, backend: str) -> Result:
         """Build any graph with our builder, and time it in our runner."""
-        from vitforge.engines.tensorrt import build_plan
-        from vitforge.runtime.tensorrt_library import load_tensorrt
-        from vitforge.runtime.tensorrt_runner import open_tensorrt
+        from vitforge.engines.tensorrt.build import build_plan
+        from vitforge.engines.tensorrt.library import load_tensorrt
+        from vitforge.engines.tensorrt.runner import open_tensorrt
 
         bundle, timings = self.bundle(), []
         trt = load_tensorrt(backend)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from vitforge.bundle import Artifact, Bundle
+from vitforge.engines.cuda.driver import Gpu
 from vitforge.kernels import backend
 from vitforge.kernels.launching import Launch
 from vitforge.kernels.tuning import batch_buckets, replaying
-from vitforge.runtime.cuda import Gpu
 
 
 def profile(

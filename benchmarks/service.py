@@ -19,12 +19,12 @@ from benchmarks.http_load import closed_loop, post, server
 from benchmarks.markdown import table
 from vitforge import host
 from vitforge.bundle import open_bundle
+from vitforge.bundle.probes import probe_images
 from vitforge.bundle.reading import served_name
 from vitforge.data.folders import find_images
 from vitforge.names import INPUT
-from vitforge.runtime.benchmark import race, wall_clock
-from vitforge.runtime.self_check import probe_images
 from vitforge.service.kserve import write_message
+from vitforge.verify.benchmark import race, wall_clock
 
 CLIENTS, ROUNDS = 16, 3
 ENGINE = "the engine alone, at its best batch"

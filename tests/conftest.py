@@ -11,8 +11,8 @@ from hypothesis import settings
 import vitforge
 from tests.support.miniatures import AWKWARD_NAMES, small_swin, write_images
 from vitforge import pipeline
+from vitforge.engines.cuda.driver import Gpu
 from vitforge.errors import UnavailableError
-from vitforge.runtime.cuda import Gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -45,7 +45,7 @@ def one_cpu_backend():
         raise UnavailableError("OpenVINO is left to its own tests.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitforge.runtime.backends.openvino_version", absent)
+        patch.setattr("vitforge.engines.request.openvino_version", absent)
         yield
 
 
@@ -105,7 +105,7 @@ def stand_in(monkeypatch):
 
     driver = fakes.Driver()
     trt = fakes.tensorrt(driver)
-    monkeypatch.setattr("vitforge.runtime.cuda.load_driver", lambda: driver)
+    monkeypatch.setattr("vitforge.engines.cuda.driver.load_driver", lambda: driver)
     monkeypatch.setattr("vitforge.kernels.backend.TorchGpu", partial(fakes.TorchGpu, driver))
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setitem(
@@ -122,7 +122,7 @@ def no_gpu(monkeypatch):
     def refuse():
         raise UnavailableError("There is no GPU.")
 
-    monkeypatch.setattr("vitforge.runtime.cuda.load_driver", refuse)
+    monkeypatch.setattr("vitforge.engines.cuda.driver.load_driver", refuse)
 
 
 @pytest.fixture(scope="session")

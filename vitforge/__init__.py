@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vitforge.data.preprocess import Preprocess
-    from vitforge.pipeline import deploy
+    from vitforge.pipeline.deploy import deploy
     from vitforge.runtime.classifier import Classifier, Prediction, load
     from vitforge.service.offline.job import predict
     from vitforge.service.online.server import serve

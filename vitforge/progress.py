@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-SECONDS_A_LINE = 30
+SECONDS_PER_LINE = 30
 
 
 def track(steps: Iterable[T], description: str, total: int) -> Iterator[T]:
@@ -18,7 +18,7 @@ def track(steps: Iterable[T], description: str, total: int) -> Iterator[T]:
         told = time.monotonic()
         for done, step in enumerate(steps, 1):
             yield step
-            if time.monotonic() - told > SECONDS_A_LINE:
+            if time.monotonic() - told > SECONDS_PER_LINE:
                 log.info("%s: %d of %d", description, done, total)
                 told = time.monotonic()
         return

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from vitforge.pipeline.checking import parity
-from vitforge.pipeline.outcomes import ParityResult
+from vitforge.pipeline.parity import parity
+from vitforge.pipeline.parity_result import ParityResult
 
 
 def assert_parity(bundle: str | Path, images: str | Path, **options: Any) -> ParityResult:

@@ -10,7 +10,7 @@ import vitforge
 from vitforge import pipeline
 from vitforge.bundle import open_bundle
 from vitforge.models.reference import TorchRunner, source_model
-from vitforge.runtime.self_check import read_probes
+from vitforge.verify.self_check import read_probes
 
 RELEASED = sorted(Path(__file__).parent.glob("format*/*"))
 

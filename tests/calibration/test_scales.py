@@ -21,15 +21,15 @@ from tests.support.miniatures import (
     traced,
 )
 from vitforge import graphs
-from vitforge.calibration.grids import STEP
+from vitforge.calibration.activations import ACTIVATION_SCALE
+from vitforge.calibration.gptq import round_weights
 from vitforge.calibration.quantised import quantise
-from vitforge.calibration.rounding import round_weights
 from vitforge.calibration.scales import Calibration
 from vitforge.calibration.sensitivity import float_layers
 from vitforge.calibration.statistics import InputStatistics
 from vitforge.data.loading import batched
 from vitforge.data.probes import make_probes
-from vitforge.engines.cpu import int8_engine
+from vitforge.engines.onnxruntime.build import int8_engine
 from vitforge.export.fp16 import to_fp16
 from vitforge.export.qdq import insert_qdq
 from vitforge.models.pixels import folded
@@ -102,7 +102,7 @@ def test_one_sided_grid_keeps_zero_exact_and_spares_small_channels(activation):
     layer.weight.data[:, 0] /= 40
     quantised = quantise(layer, statistics_of(images), "int8")
     assert quantised.offset.ndim == 0
-    assert (quantised.offset / STEP).item().is_integer()
+    assert (quantised.offset / ACTIVATION_SCALE).item().is_integer()
     assert relative_error(quantised(images).numpy(), layer(images).detach().numpy()) < 0.03
 
 

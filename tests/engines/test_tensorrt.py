@@ -6,7 +6,7 @@ import pytest
 import vitforge
 from vitforge import pipeline
 from vitforge.bundle import Target, edit_bundle, open_bundle
-from vitforge.engines.tensorrt import build_plan
+from vitforge.engines.tensorrt.build import build_plan
 from vitforge.errors import EngineError, UnavailableError
 
 trt = pytest.importorskip("tensorrt_rtx")

@@ -11,9 +11,11 @@ from vitforge.kernels.layers import affine_of, half_weights
 from vitforge.kernels.linear import Weights, linear
 from vitforge.kernels.rows import Rows, transform_rows
 from vitforge.kernels.stem import Stem, embed
-from vitforge.models import SwinConfig, ops, swin, windows
+from vitforge.models import SwinConfig, ops
 from vitforge.models.folding import fold_norm
 from vitforge.models.pixels import PixelModel
+from vitforge.models.swin import model as swin
+from vitforge.models.swin import windows
 
 pytestmark = pytest.mark.kernels
 

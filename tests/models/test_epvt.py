@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support.miniatures import scramble, small_epvt, torch_logits
 from vitforge.data.probes import make_probes
-from vitforge.models import CATALOGUE, ops, weights
+from vitforge.models import CATALOGUE, ops
+from vitforge.models.loading import weights
 
 
 class Equations:

@@ -10,7 +10,9 @@ from timm.models.swin_transformer import SwinTransformer, checkpoint_filter_fn
 from tests.support.miniatures import onnx_logits, scramble, small_swin, torch_logits, traced
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
-from vitforge.models import SwinConfig, weights, windows
+from vitforge.models import SwinConfig
+from vitforge.models.loading import weights
+from vitforge.models.swin import windows
 
 DEPTHS, HEADS = (2, 2, 2, 2), (1, 2, 4, 8)
 

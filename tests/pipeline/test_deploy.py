@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_gpu", "quick_timings")
 
 @pytest.fixture
 def quick_timings(monkeypatch):
-    monkeypatch.setattr("vitforge.pipeline.deploying.SECONDS_A_TIMING", 0.01)
+    monkeypatch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
 
 
 def hashes(bundle):

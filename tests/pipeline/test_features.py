@@ -19,8 +19,8 @@ from tests.support.miniatures import (
 from vitforge import pipeline
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
-from vitforge.runtime.gate import GATES, Counts
-from vitforge.runtime.parity import count
+from vitforge.verify.gate import GATES, Counts
+from vitforge.verify.parity import count
 
 SMALL = {"embed_dim": 16, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 4, 8), "img_size": (232, 264)}
 TIMM = {"swin_tiny_patch4_window7_224": SMALL, "pvt_v2_b0": {}}

@@ -18,8 +18,8 @@ from vitforge.cli import main
 from vitforge.data.loading import LoadedImage
 from vitforge.models import CATALOGUE
 from vitforge.models.reference import TorchRunner, source_model
-from vitforge.runtime.gate import GATES, judge
-from vitforge.runtime.parity import compare
+from vitforge.verify.gate import GATES, judge
+from vitforge.verify.parity import compare
 
 pytestmark = pytest.mark.real
 

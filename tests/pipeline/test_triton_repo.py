@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from google.protobuf import text_format
@@ -87,7 +88,7 @@ def test_precision_follows_the_verdicts(deployed, images, tmp_path, no_gpu):
 def test_fastest_passed_tensorrt_engine_decides(
     stand_in, calibrated, images, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("vitforge.pipeline.deploying.SECONDS_A_TIMING", 0.01)
+    monkeypatch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
     summary = vitforge.deploy(calibrated, eval=images, backend="tensorrt", precisions=["fp32"])
     model = pipeline.triton_repo(calibrated, tmp_path / "repo")
     assert summary.default == "tensorrt cuda fp32"

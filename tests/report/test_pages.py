@@ -51,7 +51,7 @@ def test_report_follows_the_bundle_and_names_no_outside_path(page, deployed, tmp
 
 
 def test_reports_commands_run(page, deployed, images, calibration_images, monkeypatch):
-    monkeypatch.setattr("vitforge.runtime.benchmark._for", lambda timer, _: iter([timer()]))
+    monkeypatch.setattr("vitforge.verify.benchmark._for", lambda timer, _: iter([timer()]))
     monkeypatch.chdir(deployed.parent)
     os.symlink(images, "EVAL_DIR")
     os.symlink(calibration_images, "CALIBRATION_DIR")

@@ -1,6 +1,7 @@
 """With no GPU, the decoder's own steps run on the CPU, behind the stand-in engine."""
 
 import io
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from vitforge.errors import ImageError
 from vitforge.runtime.gpu_decoding import suits_gpu
 
 pytest.importorskip("torchcodec")
-from vitforge.kernels.jpeg import JpegDecoder
+from vitforge.engines.cuda.jpeg import JpegDecoder
 
 
 def jpeg(size=(90, 120), seed=0, mode="RGB", orientation=1):
@@ -42,8 +43,8 @@ def decoder(stand_in, monkeypatch):
             self.calls.extend(jpegs)
             return np.ascontiguousarray(self.spoil(super().__call__(jpegs)))
 
-    monkeypatch.setattr("vitforge.kernels.jpeg.JpegDecoder", OnCpu)
-    monkeypatch.setattr("vitforge.pipeline.deploying.SECONDS_A_TIMING", 0.01)
+    monkeypatch.setattr("vitforge.engines.cuda.jpeg.JpegDecoder", OnCpu)
+    monkeypatch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
     return OnCpu
 
 

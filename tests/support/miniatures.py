@@ -6,10 +6,10 @@ from PIL import Image
 
 from vitforge import graphs
 from vitforge.data.probes import make_probes
+from vitforge.engines.onnxruntime.runner import open_session, run_session
 from vitforge.export.tracing import trace
 from vitforge.models import Epvt, EpvtConfig, Swin, SwinConfig
 from vitforge.models.pixels import PixelModel, folded
-from vitforge.runtime.onnxruntime_runner import open_session, run_session
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIZE = (56, 56)

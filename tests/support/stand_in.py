@@ -18,7 +18,7 @@ import tensorrt_rtx
 import torch
 from cuda.bindings import driver as real_driver
 
-from vitforge.runtime.onnxruntime_runner import open_session
+from vitforge.engines.onnxruntime.runner import open_session
 
 OK = real_driver.CUresult.CUDA_SUCCESS
 PRIMARY_CONTEXT = 77

@@ -7,8 +7,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from vitforge.calibration.grids import STEP, fit_fp8_grid, fit_int8_grid
-from vitforge.calibration.rounding import FP8, FP8_MAX, round_weights
+from vitforge.calibration.activations import (
+    ACTIVATION_SCALE,
+    fit_fp8_activation,
+    fit_int8_activation,
+)
+from vitforge.calibration.gptq import FP8, FP8_MAX, round_weights
 from vitforge.calibration.statistics import InputStatistics
 
 
@@ -24,18 +28,20 @@ class QuantisedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         """What the 8-bit layer computes, simulated in float."""
-        steps = (x * self.gain + self.offset) / STEP
+        steps = (x * self.gain + self.offset) / ACTIVATION_SCALE
         if self.codes.dtype == FP8:
-            grid = steps.clamp(-FP8_MAX, FP8_MAX).to(FP8).float()
+            codes = steps.clamp(-FP8_MAX, FP8_MAX).to(FP8).float()
         else:
-            grid = steps.round().clamp(-128, 127)
-        return grid @ self.codes.float() * (STEP * self.weight_scales) + self.bias
+            codes = steps.round().clamp(-128, 127)
+        return codes @ self.codes.float() * (ACTIVATION_SCALE * self.weight_scales) + self.bias
 
 
 @torch.no_grad()
 def quantise(layer: nn.Linear, statistics: InputStatistics, precision: str) -> QuantisedLinear:
     is_fp8 = precision == "fp8"
-    gain, offset = fit_fp8_grid(statistics) if is_fp8 else fit_int8_grid(statistics, layer.weight)
+    gain, offset = (
+        fit_fp8_activation(statistics) if is_fp8 else fit_int8_activation(statistics, layer.weight)
+    )
     covariance = statistics.covariance * gain * gain[:, None]
     codes, scales = round_weights(layer.weight / gain, covariance, FP8 if is_fp8 else torch.int8)
     # The bias returns the offset, and makes the output right at the mean input.

@@ -18,7 +18,7 @@ from vitforge.options import TOP_K
 from vitforge.progress import printable, track
 
 if TYPE_CHECKING:
-    from vitforge.pipeline.summary import Summary
+    from vitforge.report.summary import Summary
     from vitforge.runtime.classifier import Classifier
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def print_json(result: dict[str, Any]) -> None:
 
 def deploy(as_json: bool, **options: Any) -> Status:
     from vitforge import pipeline
-    from vitforge.pipeline.reporting import REPORT
+    from vitforge.pipeline.report import REPORT
 
     summary = _show(as_json, pipeline.deploy(**options))
     log.info("The report is %s.", Path(summary.bundle, REPORT))
@@ -86,7 +86,7 @@ def bench(as_json: bool, **options: Any) -> Status:
 def info(as_json: bool, bundle: str | None, device: str | None = None) -> Status:
     from vitforge import pipeline
     from vitforge.cli import tables
-    from vitforge.pipeline.summary import describe_machine
+    from vitforge.pipeline.info import describe_machine
 
     if bundle is None:
         machine = describe_machine(device)
@@ -130,7 +130,9 @@ def triton_repo(as_json: bool, **options: Any) -> Status:
     from vitforge.cli import tables
 
     result = pipeline.triton_repo(**options)
-    _print(as_json, asdict(result), lambda: tables.show_triton_model(result, options["bundle"]))
+    _print(
+        as_json, asdict(result), lambda: tables.show_triton_server_model(result, options["bundle"])
+    )
     return Status.DONE
 
 

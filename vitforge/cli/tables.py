@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 
 from vitforge.bundle import ParityReport
-from vitforge.pipeline.outcomes import ParityResult
-from vitforge.pipeline.publishing import TritonModel
-from vitforge.pipeline.summary import Row, Summary
-from vitforge.pipeline.timing import BenchResult
+from vitforge.pipeline.bench import BenchResult
+from vitforge.pipeline.parity_result import ParityResult
+from vitforge.pipeline.triton_repo import TritonServerModel
+from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import (
     FIGURES,
     RANDOM_WEIGHTS,
@@ -125,7 +125,7 @@ def show_bench(result: BenchResult) -> None:
         print(RANDOM_WEIGHTS)
 
 
-def show_triton_model(model: TritonModel, bundle: str) -> None:
+def show_triton_server_model(model: TritonServerModel, bundle: str) -> None:
     folder = Path(model.folder)
     print(f"{folder}: {model.precision}: {model.reason}.")
     print("It has no engine yet. In the Triton container, on the GPU that will serve:")

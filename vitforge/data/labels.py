@@ -131,9 +131,9 @@ def _rows(lines: list[str], names: _Names) -> Iterator[tuple[int, list[str]]]:
         return list(match.groups()) if match else [line.strip()]
 
     def score(split: Callable[[str], list[str]]) -> int:
-        return sum(len(row) > 1 and any(map(names.find, row)) for row in map(split, trial))
+        return sum(len(row) > 1 and any(map(names.find, row)) for row in map(split, sampled))
 
-    trial = lines[:: len(lines) // 1000 + 1]
+    sampled = lines[:: len(lines) // 1000 + 1]
     split = max([*map(delimited, "\t;,"), spaced], key=score)
     return ((n, cells) for n, line in enumerate(lines, 1) if any(cells := split(line)))
 

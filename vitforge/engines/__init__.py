@@ -1,1 +1,1 @@
-"""From a portable graph to an engine for one backend. Nothing here imports torch."""
+"""Backends: each builds an engine from a bundle, and runs it. `table.py` lists them."""

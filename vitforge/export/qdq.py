@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from vitforge import graphs
-from vitforge.calibration.grids import STEP
+from vitforge.calibration.activations import ACTIVATION_SCALE
 from vitforge.calibration.quantised import QuantisedLinear
 from vitforge.export.fp16 import keep_in_fp32
 
@@ -23,10 +23,10 @@ def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
     nodes = {node.name: node for node in model.graph}
     for name, layer in layers.items():
         product = nodes[f"{name}/MatMul"]
-        on_grid = _move_to_grid(product, layer)
+        smoothed = _apply_gain_and_offset(product, layer)
         weight_codes = _as_numpy(layer.codes)
-        step, zero = np.float32(STEP), np.zeros((), weight_codes.dtype)
-        codes = graphs.insert_before(product, "QuantizeLinear", on_grid, step, zero)
+        step, zero = np.float32(ACTIVATION_SCALE), np.zeros((), weight_codes.dtype)
+        codes = graphs.insert_before(product, "QuantizeLinear", smoothed, step, zero)
         x = graphs.insert_before(product, "DequantizeLinear", codes, step, zero)
         scales = layer.weight_scales.numpy()
         weight = graphs.insert_before(
@@ -48,7 +48,7 @@ def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
     return graphs.tidy(model)
 
 
-def _move_to_grid(product: ir.Node, layer: QuantisedLinear) -> ir.Value:
+def _apply_gain_and_offset(product: ir.Node, layer: QuantisedLinear) -> ir.Value:
     x, source = graphs.operand(product, 0), graphs.source_of(product)
     gain, offset = layer.gain.numpy(), layer.offset.numpy()
     if source.op_type == "LayerNormalization" and len(x.uses()) == 1:

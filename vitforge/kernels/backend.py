@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from vitforge.bundle import Artifact, Bundle
+from vitforge.bundle.probes import probe_images
 from vitforge.calibration.quantised import parse_layers
+from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.cuda.lanes import Buffers, LaneRunner
 from vitforge.errors import EngineError, VitforgeError
 from vitforge.kernels.launching import Launcher
 from vitforge.kernels.network import Network, fuse
@@ -18,9 +21,6 @@ from vitforge.kernels.torch_gpu import TorchGpu
 from vitforge.kernels.tuning import batch_buckets, replaying, tune
 from vitforge.models.reference import source_model
 from vitforge.names import OUTPUT
-from vitforge.runtime.cuda import Gpu
-from vitforge.runtime.lanes import Buffers, LaneRunner
-from vitforge.runtime.self_check import probe_images
 
 FP8_CAPABILITY = (8, 9)
 

@@ -11,7 +11,8 @@ from vitforge.kernels.launching import Launcher
 from vitforge.kernels.layers import Head, Norm, Projection, Quantised, affine_of, half_weights
 from vitforge.kernels.local import add_normed_branches, convolve_and_project, filter_taps
 from vitforge.kernels.stem import Stem, embed
-from vitforge.models import epvt, ops
+from vitforge.models import ops
+from vitforge.models.epvt import model as epvt
 from vitforge.models.pixels import PixelModel
 
 MAX_WIDTH, MAX_HEAD = 512, 128

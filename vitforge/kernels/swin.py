@@ -8,8 +8,9 @@ from vitforge.kernels.attention import Windows, window_attention
 from vitforge.kernels.launching import Launcher
 from vitforge.kernels.layers import Head, Norm, Projection, Quantised, half_weights
 from vitforge.kernels.stem import Stem, embed
-from vitforge.models import swin, windows
 from vitforge.models.pixels import PixelModel
+from vitforge.models.swin import model as swin
+from vitforge.models.swin import windows
 
 
 class _Block:

@@ -5,9 +5,10 @@ from typing import Any
 
 from vitforge.errors import InputError
 from vitforge.models.base import Model, ModelConfig
-from vitforge.models.epvt import Epvt, EpvtConfig
-from vitforge.models.swin import Swin
-from vitforge.models.swin_config import SwinConfig
+from vitforge.models.epvt.config import EpvtConfig
+from vitforge.models.epvt.model import Epvt
+from vitforge.models.swin.config import SwinConfig
+from vitforge.models.swin.model import Swin
 
 FAMILIES: tuple[type[Model], ...] = (Swin, Epvt)
 _INCIDENTAL = ("size", "num_classes", "drop_path_rate", "windowing", "embedding_eps")

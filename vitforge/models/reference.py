@@ -9,11 +9,11 @@ from torch import nn
 
 from vitforge.bundle import Bundle, ModelSpec
 from vitforge.data.preprocess import Preprocess
-from vitforge.models import weights
+from vitforge.engines.runner import Batch, Logits, side_by_side
 from vitforge.models.base import Model
 from vitforge.models.catalogue import parse_architecture
+from vitforge.models.loading import weights
 from vitforge.models.pixels import PixelModel, as_tuple
-from vitforge.runtime.runner import Batch, Logits, side_by_side
 
 # Larger batches fall out of the CPU's cache, and run slower an image.
 _CHUNK = 4

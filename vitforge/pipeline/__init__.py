@@ -1,14 +1,14 @@
-"""The stages, each a function over a bundle folder. Only `export` and `calibrate` need torch."""
+"""The commands as functions, each in the file of its name. Only export and calibrate need torch."""
 
-from vitforge.pipeline.building import build, trtexec_commands
-from vitforge.pipeline.calibrating import calibrate
-from vitforge.pipeline.checking import parity
-from vitforge.pipeline.deploying import deploy
-from vitforge.pipeline.exporting import export
-from vitforge.pipeline.publishing import triton_repo
-from vitforge.pipeline.reporting import report
-from vitforge.pipeline.summary import info
-from vitforge.pipeline.timing import bench
+from vitforge.pipeline.bench import bench
+from vitforge.pipeline.build import build, trtexec_commands
+from vitforge.pipeline.calibrate import calibrate
+from vitforge.pipeline.deploy import deploy
+from vitforge.pipeline.export import export
+from vitforge.pipeline.info import info
+from vitforge.pipeline.parity import parity
+from vitforge.pipeline.report import report
+from vitforge.pipeline.triton_repo import triton_repo
 
 __all__ = [
     "bench",

@@ -12,18 +12,18 @@ from vitforge.bundle import Artifact, Draft, ParityReport, Target
 from vitforge.data.decoding import encoded, read_file
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages, LoadedImage
-from vitforge.engines import simulation
-from vitforge.pipeline.calibrating import calibration_fingerprints
-from vitforge.pipeline.outcomes import ClassRecall
-from vitforge.pipeline.trials import Trial
+from vitforge.engines.onnxruntime import simulation
+from vitforge.engines.request import target_here
+from vitforge.engines.runner import Batch, Runner
+from vitforge.pipeline.calibrate import calibration_fingerprints
+from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.pipeline.parity_result import ClassRecall
 from vitforge.progress import track
-from vitforge.runtime.backends import target_here
-from vitforge.runtime.gate import GATES, Counts, Judgement, judge
 from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
-from vitforge.runtime.parity import BATCH, Flip, Remembering, VaryingBatches, compare
-from vitforge.runtime.runner import Batch, Runner
-from vitforge.runtime.self_check import read_probes, serving_batches
 from vitforge.service.remote import RemoteRunner
+from vitforge.verify.gate import GATES, Counts, Judgement, judge
+from vitforge.verify.parity import BATCH, CachingRunner, Flip, VaryingBatches, compare
+from vitforge.verify.self_check import read_probes, serving_batches
 
 PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
 SIMULATED = ("fp16", "int8", "fp8")
@@ -47,23 +47,23 @@ class Evaluation:
             LIVE_MODULE if live is not None else PYTORCH if has_torch else FP32_GRAPH
         )
 
-    def check(self, trial: Trial) -> ParityReport:
-        engine = trial.engine
-        if fault := trial.find_fault():
+    def check(self, subject: EngineUnderTest) -> ParityReport:
+        engine = subject.engine
+        if fault := subject.find_fault():
             return self._self_check_failure(engine.artifact, engine.here, fault)
         return self._known(engine.artifact, engine.here) or self._judge(
-            engine.artifact, engine.here, trial.runner, engine.name
+            engine.artifact, engine.here, subject.runner, engine.name
         )
 
-    def check_gpu_decoding(self, trial: Trial) -> ParityReport:
+    def check_gpu_decoding(self, subject: EngineUnderTest) -> ParityReport:
         """The engine on the GPU's pixels, against the reference on Pillow's, by the same gate.
 
         Only images that the GPU would decode count, or a folder of PNGs would pass it unseen.
         """
-        engine, decoder = trial.engine, open_decoder(self._draft.model, trial.engine)
+        engine, decoder = subject.engine, open_decoder(self._draft.model, subject.engine)
         target = decoding_target(engine.here)
         return self._known(engine.artifact, target) or self._judge(
-            *(engine.artifact, target, trial.runner, "decoding on the GPU"),
+            *(engine.artifact, target, subject.runner, "decoding on the GPU"),
             images=(image for image in self._images if suits_gpu(encoded(image.path))),
             from_files=lambda paths: decoder([read_file(path, str(path)) for path in paths]),
         )
@@ -90,13 +90,13 @@ class Evaluation:
     @cached_property
     def _reference(self) -> Runner:
         if self.reference_name == FP32_GRAPH:
-            return Remembering(
+            return CachingRunner(
                 simulation.simulate(self._draft, self._draft.require("graph", "fp32"))
             )
         from vitforge.models.reference import TorchRunner, source_model
 
         module = source_model(self._draft) if self._live is None else self._live
-        return Remembering(TorchRunner.of(module, self._draft.model))
+        return CachingRunner(TorchRunner.of(module, self._draft.model))
 
     def _known(self, artifact: Artifact, here: Target) -> ParityReport | None:
         wanted = (artifact.sha256, here, self._sample.key, self.reference_name)

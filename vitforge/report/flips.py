@@ -11,9 +11,9 @@ from PIL import Image
 from vitforge.bundle import ModelSpec, ParityReport
 from vitforge.errors import ImageError
 from vitforge.report.pages import render
-from vitforge.runtime.parity import Flip
+from vitforge.verify.parity import Flip
 
-SHOWN_AN_ENGINE = 200
+SHOWN_PER_ENGINE = 200
 THUMBNAIL = (224, 224)
 
 
@@ -40,7 +40,7 @@ def flips_page(
         "flips.html",
         model=model,
         engines=[(report, surest_first(report)) for report in reports],
-        shown=SHOWN_AN_ENGINE,
+        shown=SHOWN_PER_ENGINE,
         thumbnail=thumbnail,
         name_of=lambda flip: flip.path.name if flip.path == root else flip.path.relative_to(root),
     )

@@ -4,18 +4,15 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from vitforge import host
 from vitforge.bundle import Bundle, Timing
 from vitforge.bundle.reading import served_name
+from vitforge.engines.engine import engine_name
 from vitforge.report.pages import render
+from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import with_titles
-from vitforge.runtime.gate import GATES
-from vitforge.runtime.selection import engine_name
-
-if TYPE_CHECKING:
-    from vitforge.pipeline.summary import Row, Summary
+from vitforge.verify.gate import GATES
 
 _LEAST_ERROR = 1e-8  # an engine judged against its own graph has none, which has no logarithm
 
@@ -24,12 +21,12 @@ _LEAST_ERROR = 1e-8  # an engine judged against its own graph has none, which ha
 class Chart:
     """Speed across and logit error down. Positions are percentages from the top left."""
 
-    points: list[tuple[int, "Row", float, float]]
+    points: list[tuple[int, Row, float, float]]
     across: list[tuple[str, float]]
     down: list[tuple[str, float]]
 
 
-def overview_page(bundle: Bundle, summary: "Summary") -> str:
+def overview_page(bundle: Bundle, summary: Summary) -> str:
     name = served_name(bundle.path)
     return render(
         "report.html",
@@ -46,7 +43,7 @@ def overview_page(bundle: Bundle, summary: "Summary") -> str:
     )
 
 
-def _chart(rows: Sequence["Row"]) -> Chart | None:
+def _chart(rows: Sequence[Row]) -> Chart | None:
     measured = [
         (number, row, row.timing.images_per_second, math.log10(max(error, _LEAST_ERROR)))
         for number, row in enumerate(rows, 1)
@@ -84,7 +81,7 @@ def _timings(bundle: Bundle) -> dict[str, list[tuple[str, Timing]]]:
     return found
 
 
-def _commands(bundle: Bundle, summary: "Summary", name: str) -> list[str]:
+def _commands(bundle: Bundle, summary: Summary, name: str) -> list[str]:
     """A bundle does not record where the images were, so those are placeholders."""
     reports, timings = bundle.manifest.verdicts, bundle.manifest.timings
     judging = ["--images", "EVAL_DIR"]

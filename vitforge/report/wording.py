@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitforge.bundle import ParityReport
-
-if TYPE_CHECKING:
-    from vitforge.pipeline.summary import Row
+from vitforge.report.summary import Row
 
 RANDOM_WEIGHTS = "The weights are random: only speed and logit error mean anything."
 SIMULATED = "Simulated: TensorRT's graph, run on the CPU. It is not a passed TensorRT engine."
@@ -32,7 +30,7 @@ def figures(report: ParityReport | None) -> list[str]:
     return ["-" if v is None else format(v, spec) for v, spec in zip(values, formats, strict=True)]
 
 
-def with_titles(rows: Sequence["Row"]) -> list[tuple[str, "Row"]]:
+def with_titles(rows: Sequence[Row]) -> list[tuple[str, Row]]:
     """The same engine is listed once for each kind of device that has run it."""
     names = [row.engine for row in rows]
     return [

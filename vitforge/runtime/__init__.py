@@ -1,1 +1,1 @@
-"""Running, checking and timing engines. Nothing here imports torch."""
+"""Running a bundle: choosing its engine, batching images, and the Classifier."""

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from vitforge.engines.runner import Logits
 from vitforge.errors import DeviceLostError, ImageError
-from vitforge.runtime.runner import Logits
 
 # Takes the payloads of a batch's jobs, and returns all their rows in order.
 Slot = Callable[[list[Any]], Logits]

@@ -17,13 +17,13 @@ from vitforge.bundle.manifest import recipe_of
 from vitforge.data.decoding import ImageInput
 from vitforge.data.loading import batched
 from vitforge.data.preprocess import Pixels
+from vitforge.engines.cuda.device_arrays import DeviceArray
+from vitforge.engines.request import Request
+from vitforge.engines.runner import Batch, Logits, softmax
 from vitforge.errors import BundleError, EngineError, ImageError, InputError, WrongResultError
 from vitforge.options import TOP_K
-from vitforge.runtime.backends import Request
-from vitforge.runtime.conveyor import Conveyor, Source
-from vitforge.runtime.device_arrays import DeviceArray
 from vitforge.runtime.replica import Replica
-from vitforge.runtime.runner import Batch, Logits, softmax
+from vitforge.runtime.scheduler import Scheduler, Source
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,8 @@ class Classifier:
         require_top_k(top_k)
         self.require_classes()
         self._require_open()
-        with closing(Conveyor(self.model, self.replicas, readers=readers)) as conveyor:
-            for results in batched(conveyor.map(images), conveyor.step):
+        with closing(Scheduler(self.model, self.replicas, readers=readers)) as scheduler:
+            for results in batched(scheduler.map(images), scheduler.step):
                 good = [row for row in results if not isinstance(row, ImageError)]
                 ranked = iter(self.rank(np.concatenate(good), top_k) if good else ())
                 yield from (x if isinstance(x, ImageError) else next(ranked) for x in results)
@@ -150,8 +150,8 @@ class Classifier:
             return np.empty((0, sum(self.model.output_widths)), np.float32)
         if len(self.replicas) == 1 or isinstance(images, DeviceArray):
             return self.replicas[0].run(images)
-        with closing(Conveyor(self.model, self.replicas)) as conveyor:
-            return np.concatenate([job.result() for job in conveyor.submit_tensor(images)])
+        with closing(Scheduler(self.model, self.replicas)) as scheduler:
+            return np.concatenate([job.result() for job in scheduler.submit_tensor(images)])
 
     def _checked(self, batch: Any) -> Batch:
         model, images = self.model, batch

@@ -16,9 +16,9 @@ from vitforge import host
 from vitforge.bundle import Bundle, ModelSpec, ParityReport, Target
 from vitforge.data import decoding
 from vitforge.data.decoding import Encoded, ImageInput, read_header
+from vitforge.engines.engine import Engine
+from vitforge.engines.runner import Batch
 from vitforge.errors import InputError, UnavailableError
-from vitforge.runtime.runner import Batch
-from vitforge.runtime.selection import Engine
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,10 @@ def is_gpu_decoded(report: ParityReport) -> bool:
 def open_decoder(model: ModelSpec, engine: Engine) -> GpuDecoder:
     if model.input != "uint8" or model.preprocess.interpolation not in INTERPOLATIONS:
         raise InputError(f"{_PURPOSE} needs uint8 input, and bicubic or bilinear resizing.")
-    # By name, because it imports torch.
-    module = host.require("vitforge.kernels.jpeg", _PURPOSE, host.install_extra("nvjpeg"))
-    return module.JpegDecoder(model.preprocess, f"cuda:{engine.gpu_index}")
+    host.require("torchcodec.decoders", _PURPOSE, host.install_extra("nvjpeg"))
+    from vitforge.engines.cuda.jpeg import JpegDecoder  # imports torch
+
+    return JpegDecoder(model.preprocess, f"cuda:{engine.gpu_index}")
 
 
 def proven_decoder(bundle: Bundle, engine: Engine) -> GpuDecoder | None:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from vitforge.bundle import Bundle
+from vitforge.engines.request import Request
+from vitforge.engines.runner import Batch, Logits
+from vitforge.engines.streams import StreamRunner, cpu_step
 from vitforge.errors import DeviceLostError, EngineError
-from vitforge.runtime.backends import Request
 from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
-from vitforge.runtime.runner import Batch, Logits
 from vitforge.runtime.selection import choose, open_engine
-from vitforge.runtime.self_check import read_probes
-from vitforge.runtime.streams import StreamRunner, cpu_step
+from vitforge.verify.self_check import read_probes
 
 log = logging.getLogger(__name__)
 

@@ -1,36 +1,12 @@
 """Which of a bundle's engines can run here, and which one is the default."""
 
-from dataclasses import dataclass
-
-from vitforge.bundle import Artifact, Bundle, Target
+from vitforge.bundle import Bundle, Target
+from vitforge.engines.engine import Engine
+from vitforge.engines.request import PLACES, Request, open_runner, survey
+from vitforge.engines.runner import Runner
 from vitforge.errors import UnavailableError, WrongResultError
-from vitforge.runtime import backends
-from vitforge.runtime.backends import PLACES, Request
-from vitforge.runtime.benchmark import WITH_COPIES
-from vitforge.runtime.runner import Runner
-from vitforge.runtime.self_check import LOAD_BATCHES, read_probes
-
-
-@dataclass(frozen=True)
-class Engine:
-    """A bundle's engine together with the device here that can run it."""
-
-    artifact: Artifact
-    here: Target
-    gpu_index: int = 0
-
-    @property
-    def precision(self) -> str:
-        return str(self.artifact.precision)
-
-    @property
-    def name(self) -> str:
-        return engine_name(self.artifact)
-
-
-def engine_name(artifact: Artifact) -> str:
-    assert artifact.target is not None
-    return f"{artifact.target.backend} {artifact.target.device} {artifact.precision}"
+from vitforge.verify.benchmark import WITH_COPIES
+from vitforge.verify.self_check import LOAD_BATCHES, read_probes
 
 
 def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
@@ -52,7 +28,7 @@ def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
         for place in request.places()
     }
     engines = []
-    for place, here in backends.survey([p for p in held if held[p]], request.gpu_index).items():
+    for place, here in survey([p for p in held if held[p]], request.gpu_index).items():
         if isinstance(here, Target):
             fitting = [a for a in held[place] if a.target and a.target.admits(here)]
             if not fitting:
@@ -67,7 +43,7 @@ def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
 def require_engines(bundle: Bundle, request: Request) -> list[Engine]:
     if engines := runnable_engines(bundle, request):
         return engines
-    found = list(backends.survey(request.places(), request.gpu_index).values())
+    found = list(survey(request.places(), request.gpu_index).values())
     reasons = dict.fromkeys(str(here) for here in found if not isinstance(here, Target))
     remedy = f"Build one with {bundle.command('build')}."
     if not any(isinstance(here, Target) for here in found):
@@ -110,7 +86,7 @@ def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
 
 def open_engine(bundle: Bundle, engine: Engine) -> Runner:
     """Open `engine`, and check it on the probes unless it is known to work on this device."""
-    runner = backends.open_runner(bundle, engine.artifact, engine.here, engine.gpu_index)
+    runner = open_runner(bundle, engine.artifact, engine.here, engine.gpu_index)
     check = bundle.manifest.self_check(engine.artifact, engine.here)
     if check and not check.fault:
         return runner

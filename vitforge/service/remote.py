@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitforge.bundle import ModelSpec
-from vitforge.engines.triton import PRECISION_KEY
+from vitforge.engines.runner import Batch, Logits, side_by_side
 from vitforge.errors import InputError, UnavailableError
 from vitforge.names import INPUT
 from vitforge.options import API_KEY_VARIABLE
-from vitforge.runtime.runner import Batch, Logits, side_by_side
 from vitforge.service import kserve
 from vitforge.service.keys import CHALLENGE, api_key
+from vitforge.service.triton_server import PRECISION_KEY
 
 TIMEOUT_SECONDS, TRIES_WHEN_BUSY = 300, 5
 

@@ -15,8 +15,8 @@ import numpy as np
 from vitforge import host
 from vitforge.bundle import open_bundle
 from vitforge.data.loading import batched
+from vitforge.engines.request import Request
 from vitforge.errors import EngineError, InputError, UnavailableError, VitforgeError
-from vitforge.runtime.backends import Request
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.offline.rows import EngineFacts, Row, classify
 from vitforge.service.offline.storage import Entry
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A block is what a lost worker costs, and how often the journal hears of progress.
-BLOCKS_AN_ACTOR, BLOCK_IMAGES = 8, (16, 1024)
+BLOCKS_PER_ACTOR, BLOCK_IMAGES = 8, (16, 1024)
 
 # The arguments of `load`.
 Choice = tuple[str, str | None, str | None, str | None]
@@ -68,7 +68,7 @@ class Cluster:
 
         ray, size = (
             self._ray,
-            int(np.clip(count // (self._actors * BLOCKS_AN_ACTOR), *BLOCK_IMAGES)),
+            int(np.clip(count // (self._actors * BLOCKS_PER_ACTOR), *BLOCK_IMAGES)),
         )
         # Each block is one opaque cell. Ray's object store spills them, so the driver stays small.
         blocks = [ray.put(pa.table({"cell": [pickle.dumps(x)]})) for x in batched(entries, size)]

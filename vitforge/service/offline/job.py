@@ -20,7 +20,7 @@ from vitforge.service.offline.storage import Entry, is_url
 
 log = logging.getLogger(__name__)
 
-ROWS_A_COMMIT = 16
+ROWS_PER_COMMIT = 16
 ERRORS_SHOWN = 10
 
 
@@ -78,9 +78,9 @@ def predict(
             results = cluster.classify(left, *work) if ray else classify(classifier, *work)
             held.enter_context(closing(results))
             tracked = track(_telling_errors(results), f"Classifying {left:,} images", left)
-            for some in batched(tracked, ROWS_A_COMMIT):
+            for some in batched(tracked, ROWS_PER_COMMIT):
                 journal.record(some)
-        journal.publish(write, min(top_k, engine.classes))
+        journal.write_output(write, min(top_k, engine.classes))
         counts = journal.counts()
     return JobResult(
         output=str(output),

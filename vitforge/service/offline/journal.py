@@ -100,12 +100,12 @@ class Journal:
         query = "SELECT error_kind, count(*) FROM images GROUP BY error_kind"
         return Counter(dict(self._db.execute(query)))
 
-    def publish(self, write: Writer, classes_a_row: int) -> None:
+    def write_output(self, write: Writer, classes_per_row: int) -> None:
         output, decoder = self._output, msgspec.json.Decoder(Row)
         partial = output.with_name(f"{journal_path(output).name}.partial")
         try:
             rows = self._db.execute("SELECT row FROM images ORDER BY id")
-            write(partial, (decoder.decode(text) for (text,) in rows), classes_a_row)
+            write(partial, (decoder.decode(text) for (text,) in rows), classes_per_row)
             with partial.open("ab") as file:
                 os.fsync(file.fileno())
             with self._db as db:

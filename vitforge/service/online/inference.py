@@ -12,16 +12,16 @@ from aiohttp import web
 from numpy.typing import NDArray
 
 from vitforge.bundle import ModelSpec
-from vitforge.engines.triton import VERSION
+from vitforge.engines.runner import Logits
 from vitforge.errors import InputError
 from vitforge.names import INPUT
 from vitforge.options import TOP_K
-from vitforge.runtime.runner import Logits
 from vitforge.service import kserve
 from vitforge.service.kserve import InferRequest, Parameters, Tensor
 from vitforge.service.online.admission import Ticket, image_bytes
 from vitforge.service.online.bodies import read_body, read_images
 from vitforge.service.online.models import ServedModel
+from vitforge.service.triton_server import VERSION
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ async def classify(model: ServedModel, request: web.Request, ticket: Ticket) -> 
     top_k = min(_top_k(request.query.get("top_k", in_form)), classes)
     text_bytes = len(images) * top_k * _CLASS_BYTES
     ticket.charge(len(images) * (image_bytes(model.spec) + classes * _RAW_BYTES) + text_bytes)
-    logits = await model.gather([model.conveyor.submit_image(image) for image in images])
+    logits = await model.gather([model.scheduler.submit_image(image) for image in images])
 
     def reply() -> bytes:
         predictions = [
@@ -66,7 +66,7 @@ async def infer(model: ServedModel, request: web.Request, ticket: Ticket) -> web
     ticket.charge(copied_bytes + count * sum(model.spec.output_widths) * _RAW_BYTES + text_bytes)
 
     batch = await _convert(partial(_read_input, tensor, raw), len(tensor.data))
-    rows = await model.gather(model.conveyor.submit_tensor(batch))
+    rows = await model.gather(model.scheduler.submit_tensor(batch))
     reply, headers = await _convert(partial(_reply, model, message.id, wanted, rows), text_bytes)
     return web.Response(body=reply, headers=headers)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from vitforge.engines.triton import VERSION, model_config
+from vitforge.engines.runner import Logits
 from vitforge.errors import DeviceLostError
 from vitforge.names import INPUT
 from vitforge.runtime.batcher import Job
 from vitforge.runtime.classifier import Classifier
-from vitforge.runtime.conveyor import Conveyor
-from vitforge.runtime.runner import Logits
-from vitforge.runtime.self_check import serving_batches
+from vitforge.runtime.scheduler import Scheduler
 from vitforge.service.kserve import datatype_of
 from vitforge.service.online.metrics import Metrics, ModelMetrics
+from vitforge.service.triton_server import VERSION, model_config
+from vitforge.verify.self_check import serving_batches
 
 WATCH_SECONDS, HUNG_SECONDS = 5.0, 60.0
 
@@ -32,7 +32,7 @@ class ServedModel:
         for replica in classifier.replicas:
             replica.check(serving_batches(replica.step))
             metrics.ready.labels(name, replica.device).set_function(lambda r=replica: not r.fault)  # type: ignore[misc]
-        self.conveyor = Conveyor(
+        self.scheduler = Scheduler(
             self.spec, classifier.replicas, max_pixels=max_pixels, observer=self.metrics.batch_ran
         )
 
@@ -80,4 +80,4 @@ class ServedModel:
         return model_config(self.name, self.spec, self.classifier.engine.precision, "vitforge")
 
     def close(self) -> None:
-        self.conveyor.close()
+        self.scheduler.close()

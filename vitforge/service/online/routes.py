@@ -12,7 +12,6 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from vitforge import __version__
-from vitforge.engines.triton import VERSION
 from vitforge.errors import DeviceLostError, InputError, TooLargeError, VitforgeError
 from vitforge.service.online import inference
 from vitforge.service.online.access import Access
@@ -20,6 +19,7 @@ from vitforge.service.online.admission import Budget, Refusal, Ticket, try_later
 from vitforge.service.online.bodies import TRANSFER_SECONDS
 from vitforge.service.online.metrics import Metrics
 from vitforge.service.online.models import ServedModel
+from vitforge.service.triton_server import VERSION
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,52 @@
+"""Build an engine with the TensorRT API: `tensorrt` 10 and 11, or `tensorrt_rtx`.
+
+Networks are strongly typed, so the graph alone sets the precision.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vitforge.bundle import ModelSpec
+from vitforge.engines.tensorrt.library import is_rtx, logger_for
+from vitforge.errors import EngineError
+from vitforge.names import INPUT
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: bytes
+    timing_cache: bytes | None
+
+
+def batch_profile(model: ModelSpec) -> list[tuple[int, ...]]:
+    """The smallest, tuned-for and largest input shapes. Engines are tuned for throughput."""
+    return [model.input_shape(batch) for batch in (1, model.max_batch, model.max_batch)]
+
+
+def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b"") -> Plan:
+    """`tensorrt` times kernels on the current GPU; `tensorrt_rtx` needs no GPU or cache."""
+    logger = logger_for(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(graph):
+        logger.take_errors()  # the same again, less tidily
+        errors = "\n".join(str(parser.get_error(i)) for i in range(parser.num_errors))
+        raise EngineError(f"{trt.__name__} {trt.__version__} rejects the graph:\n{errors}")
+
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    profile = builder.create_optimization_profile()
+    profile.set_shape(INPUT, *batch_profile(model))
+    config.add_optimization_profile(profile)
+    cache = None if is_rtx(trt) else config.create_timing_cache(timing_cache)
+    if cache is not None and not config.set_timing_cache(cache, ignore_mismatch=False):
+        cache = config.create_timing_cache(b"")  # it was recorded on a different device
+        config.set_timing_cache(cache, ignore_mismatch=False)
+
+    engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        raise EngineError(
+            f"{trt.__name__} {trt.__version__} could not build the engine:\n{logger.take_errors()}"
+        )
+    return Plan(bytes(engine), None if cache is None else bytes(cache.serialize()))

@@ -1,0 +1,1 @@
+"""The EPVT family, which includes PVTv2."""

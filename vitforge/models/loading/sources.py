@@ -1,0 +1,135 @@
+"""From what the user names as MODEL to the model and all that a bundle must know of it."""
+
+import os
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vitforge.bundle import ModelSpec
+from vitforge.data.classes import Classes
+from vitforge.errors import InputError
+from vitforge.models.base import Model, ModelConfig
+from vitforge.models.catalogue import (
+    CATALOGUE,
+    create_model,
+    describe,
+    find_variant,
+    name_of,
+    parse_architecture,
+)
+from vitforge.models.loading import layouts, weights
+from vitforge.models.loading.checkpoints import Checkpoint, read_hub, read_local, read_module
+from vitforge.models.loading.metadata import Metadata, read_metadata
+from vitforge.models.loading.recipes import choose_classes, choose_preprocess
+from vitforge.models.pixels import output_shapes
+from vitforge.models.swin import config as swin_config
+from vitforge.options import ExportOptions
+
+ModelInput = str | os.PathLike[str] | nn.Module
+
+
+@dataclass(frozen=True)
+class Source:
+    """`live` is the user's own module, if that is what was given."""
+
+    model: Model
+    spec: ModelSpec
+    live: nn.Module | None
+
+    @property
+    def reference(self) -> nn.Module | None:
+        """The live module, where calling it gives what the bundle outputs."""
+        return self.live if self.spec.output == "logits" else None
+
+
+def resolve(given: ModelInput, options: ExportOptions) -> Source:
+    checkpoint = _read(given, options)
+    layout, tensors = layouts.translate(checkpoint.tensors)
+    metadata = read_metadata(checkpoint)
+    # Old timm shares Microsoft's names, but not its preprocessing or padding.
+    origin = "timm" if metadata.library == "timm" else layout.origin
+    config = _architecture(checkpoint, tensors, layout.family, origin, metadata, options)
+    preprocess = choose_preprocess(origin, config, metadata, options)
+    model = weights.fill(tensors, config)
+
+    count, classes = model.config.num_classes, Classes(())
+    if options.output == "logits":
+        if count < 2:
+            raise InputError(
+                f"The head ({model.head_name}.weight) is missing or has one output, so there is no "
+                "top-1. For a backbone, use --output embedding or --output pyramid."
+            )
+        classes = choose_classes(count, metadata, options)
+    spec = ModelSpec(
+        name=name_of(model.config),
+        architecture=describe(replace(model.config, drop_path_rate=0.0)),
+        preprocess=preprocess,
+        classes=classes,
+        max_batch=options.max_batch_for(config.size),
+        random_weights=options.random_weights,
+        input=options.input,
+        output=options.output,
+        output_shapes=output_shapes(model, options.output),
+    )
+    return Source(model, spec, given if isinstance(given, nn.Module) else None)
+
+
+def _read(given: ModelInput, options: ExportOptions) -> Checkpoint:
+    if isinstance(given, nn.Module):
+        return read_module(given)
+    text = os.fspath(given)
+    # A built-in name wins over a folder, since `deploy swin_tiny -o swin_tiny` makes such a folder.
+    variant = CATALOGUE.get(text) if isinstance(given, str) else None
+    if variant is None and Path(text).exists():
+        if options.random_weights:
+            raise InputError(f"--random-weights goes with a built-in name, not with {text}.")
+        return read_local(Path(text))
+    if options.random_weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return read_module(create_model(text))
+    if variant is not None:
+        if variant.hub_id is None:
+            raise InputError(
+                f"{text} has no published weights. Give a checkpoint that you trained, or pass "
+                "--random-weights to try the pipeline and time it."
+            )
+        return read_hub(variant.hub_id)
+    if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", text) and not Path(text).parent.is_dir():
+        return read_hub(text)
+    raise InputError(
+        f"{text!r} is not a file, a folder, a Hugging Face id or a built-in model. "
+        f"The built-in ones are {', '.join(CATALOGUE)}."
+    )
+
+
+def _architecture(
+    checkpoint: Checkpoint,
+    tensors: dict[str, Tensor],
+    family: str,
+    origin: str,
+    metadata: Metadata,
+    options: ExportOptions,
+) -> ModelConfig:
+    size, changes = options.size or metadata.recipe.get("size"), metadata.changes
+    config: ModelConfig
+    if options.arch:
+        config = find_variant(options.arch).config
+        changes = {k: v for k, v in changes.items() if k == "windowing" or k.endswith("_eps")}
+    elif checkpoint.architecture:
+        config = parse_architecture(checkpoint.architecture)
+    elif family == "swin":
+        config = swin_config.from_tensors(tensors, size)
+    else:
+        config = find_variant(metadata.arch or weights.recognise(tensors, family)).config
+    if isinstance(config, swin_config.SwinConfig) and not checkpoint.architecture:
+        config = replace(config, windowing=swin_config.WINDOWING_OF.get(origin, "microsoft"))
+    if unknown := changes.keys() - {field.name for field in fields(config)}:
+        raise InputError(
+            f"The model was created with {', '.join(sorted(unknown))}, which vitforge cannot "
+            "follow. If that leaves it a built-in model, say which with --arch."
+        )
+    return parse_architecture(describe(config) | changes | {"size": list(size or config.size)})

@@ -1,0 +1,69 @@
+"""The bench stage: how fast each engine is on this machine."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from vitforge.bundle import Timing
+from vitforge.bundle.probes import probe_images
+from vitforge.engines.engine import machine_name
+from vitforge.engines.request import Request
+from vitforge.errors import InputError, WrongResultError
+from vitforge.options import BENCH_BATCHES, BENCH_SECONDS, MAX_BATCH_LIMIT
+from vitforge.pipeline.editing import editing
+from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.progress import track
+from vitforge.runtime.selection import require_engines
+from vitforge.verify.benchmark import time_runner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    """`timings` is by engine name."""
+
+    timings: dict[str, list[Timing]]
+    random_weights: bool
+
+
+def bench(
+    bundle: str | Path,
+    *,
+    batch: Sequence[int] = BENCH_BATCHES,
+    precision: str | None = None,
+    backend: str | None = None,
+    device: str | None = None,
+    seconds: float = BENCH_SECONDS,
+) -> BenchResult:
+    """Time each engine that runs here for about `seconds` a figure; record it if writable."""
+    if not batch or not all(1 <= size <= MAX_BATCH_LIMIT for size in batch):
+        raise InputError(f"Batch sizes are 1 to {MAX_BATCH_LIMIT}, not {list(batch)}.")
+    if not 0 < seconds <= 600:
+        raise InputError(f"A figure takes above 0 and at most 600 seconds, not {seconds}.")
+    timings = {}
+    with editing(bundle, allow_read_only=True) as draft:
+        for engine in require_engines(draft, Request(precision, backend, device)):
+            with EngineUnderTest(draft, engine) as subject:
+                if not subject.find_fault():
+                    timings[engine.name] = time_engine(subject, batch, seconds)
+    if not timings:
+        raise WrongResultError(f"No engine passes its self-check. Run {draft.command('build')}.")
+    return BenchResult(timings, draft.model.random_weights)
+
+
+def time_engine(
+    subject: EngineUnderTest, batch_sizes: Sequence[int], seconds: float
+) -> list[Timing]:
+    draft, engine = subject.draft, subject.engine
+    timings = []
+    for size in track(batch_sizes, f"Timing {engine.name}", len(batch_sizes)):
+        batch = probe_images(draft, size)
+        for scope, speed in time_runner(
+            subject.runner, batch, draft.model.max_batch, seconds
+        ).items():
+            where = (engine.artifact.sha256, engine.here, machine_name(engine.here))
+            timings.append(Timing(*where, batch=size, scope=scope, **asdict(speed)))
+            draft.record(timings[-1])
+    return timings

@@ -1,0 +1,127 @@
+"""The calibration stage: the user's images give the bundle its INT8 and FP8 graphs."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vitforge import __version__, graphs
+from vitforge.bundle import Bundle, Draft
+from vitforge.bundle.manifest import recipe_of
+from vitforge.data.folders import Sample
+from vitforge.data.loading import DistinctImages
+from vitforge.errors import InputError
+from vitforge.names import CALIBRATED
+from vitforge.options import CALIBRATION_IMAGES, MAX_LOGIT_ERROR
+from vitforge.pipeline.editing import editing
+from vitforge.pipeline.export import require_torch
+from vitforge.pipeline.info import info
+from vitforge.pipeline.portable_graphs import add_graph, has_graph
+from vitforge.pipeline.sampling import sample_images
+from vitforge.progress import track
+from vitforge.report.summary import Summary
+
+if TYPE_CHECKING:
+    from vitforge.calibration.scales import Scales
+
+log = logging.getLogger(__name__)
+
+
+def calibrate(
+    bundle: str | Path,
+    images: str | Path,
+    *,
+    precisions: Sequence[str] = ("int8",),
+    max_images: int = CALIBRATION_IMAGES,
+    max_logit_error: float = MAX_LOGIT_ERROR,
+) -> Summary:
+    """Write int8.onnx or fp8.onnx, leaving layers in float to stay within `max_logit_error`."""
+    if not precisions or not set(precisions) <= set(CALIBRATED):
+        raise InputError(f"Calibration makes {' and '.join(CALIBRATED)}, not {list(precisions)}.")
+    sample = sample_images(images, max_images)
+    with editing(bundle) as draft:
+        calibrate_into(draft, sample, precisions, max_logit_error)
+    return info(bundle)
+
+
+def calibrate_into(
+    draft: Draft, sample: Sample, precisions: Sequence[str], max_logit_error: float
+) -> None:
+    if not 0 < max_logit_error <= 1:
+        raise InputError(f"The logit error budget is above 0 and at most 1, not {max_logit_error}.")
+    recipe = recipe_of("calibrate", __version__, sorted(sample.digests), max_logit_error)
+    needed = [p for p in dict.fromkeys(precisions) if not _is_current(draft, p, recipe)]
+    if not needed:
+        log.info("The calibration is up to date.")
+        return
+    require_torch("Calibrating")
+    from vitforge.calibration.scales import Calibration
+    from vitforge.models.pixels import folded
+    from vitforge.models.reference import source_model
+
+    model, preprocess = source_model(draft), draft.model.preprocess
+    images = DistinctImages(sample, preprocess)
+    calibration = Calibration(
+        folded(model, preprocess.mean, preprocess.std, draft.model.output),
+        model.head_name,
+        (image.pixels for image in track(images, "Calibrating", len(sample))),
+    )
+    settings = {"max_images": len(sample), "max_logit_error": max_logit_error}
+    for precision in needed:
+        found = calibration.scales(precision, max_logit_error)
+        _add_scales(draft, precision, found, images, recipe, settings)
+
+
+def calibration_fingerprints(bundle: Bundle, precision: str) -> frozenset[str]:
+    """The images that may not judge an engine of `precision`."""
+    if precision not in CALIBRATED:
+        return frozenset()
+    return frozenset(json.loads(bundle.read(bundle.require("statistics", precision)))["images"])
+
+
+def _is_current(draft: Draft, precision: str, recipe: str) -> bool:
+    held = all(draft.reusable(kind, precision, recipe) for kind in ("statistics", "scales"))
+    return held and has_graph(draft, precision, recipe)
+
+
+def _add_scales(
+    draft: Draft,
+    precision: str,
+    found: "Scales",
+    images: DistinctImages,
+    recipe: str,
+    settings: dict[str, float],
+) -> None:
+    from vitforge.calibration.quantised import serialise_layers
+    from vitforge.export.fp16 import to_fp16
+    from vitforge.export.qdq import insert_qdq
+
+    total = sum(layer.multiply_adds for layer in found.report)
+    statistics = draft.add(
+        "statistics",
+        f"calibration.{precision}.json",
+        json.dumps({"precision": precision, "images": sorted(images.fingerprints)}).encode(),
+        [draft.require("weights")],
+        precision=precision,
+        recipe=recipe,
+        details={
+            "images": len(images.fingerprints),
+            "unreadable_images": len(images.unreadable),
+            "quantised_share": sum(x.multiply_adds for x in found.report if x.quantised) / total,
+            "settings": settings,
+            "layers": [asdict(layer) for layer in found.report],
+        },
+    )
+    scales = draft.add(
+        "scales",
+        f"scales.{precision}.safetensors",
+        serialise_layers(found.layers, precision),
+        [statistics],
+        precision=precision,
+        recipe=recipe,
+    )
+    fp32 = draft.require("graph", "fp32")
+    graph = to_fp16(insert_qdq(graphs.parse(draft.read(fp32)), found.layers))
+    add_graph(draft, precision, graphs.serialise(graph), [fp32, scales], recipe)

@@ -1,0 +1,181 @@
+"""Every stage in turn, as one change to the bundle."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vitforge.bundle import Draft
+from vitforge.bundle.reading import MANIFEST
+from vitforge.data.classes import Classes
+from vitforge.data.folders import Sample, find_images
+from vitforge.engines.engine import Engine, machine_name
+from vitforge.engines.request import Request, survey
+from vitforge.errors import InputError, VitforgeError
+from vitforge.names import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
+from vitforge.options import CALIBRATION_IMAGES, DEPLOY_EVAL_IMAGES, MAX_LOGIT_ERROR, ExportOptions
+from vitforge.pipeline.bench import time_engine
+from vitforge.pipeline.build import build_into
+from vitforge.pipeline.calibrate import calibrate_into
+from vitforge.pipeline.editing import editing
+from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.pipeline.evaluation import SIMULATED, Evaluation
+from vitforge.pipeline.export import export_into, resolve_source
+from vitforge.pipeline.sampling import sample_images
+from vitforge.report.summary import Summary, summarise
+from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
+from vitforge.runtime.selection import choose, require_engines
+
+if TYPE_CHECKING:
+    from vitforge.models.loading.sources import ModelInput
+
+log = logging.getLogger(__name__)
+
+SECONDS_PER_TIMING = 1.0
+
+
+def deploy(
+    model: "ModelInput",
+    bundle: str | Path | None = None,
+    *,
+    images: str | Path | None = None,
+    eval: str | Path | None = None,
+    labels: str | Path | None = None,
+    precisions: Sequence[str] | None = None,
+    backend: str | None = None,
+    device: str | None = None,
+    max_calibration_images: int = CALIBRATION_IMAGES,
+    max_eval_images: int = DEPLOY_EVAL_IMAGES,
+    max_logit_error: float = MAX_LOGIT_ERROR,
+    gpu_decode: bool | None = None,
+    **options: Any,
+) -> Summary:
+    """Export, calibrate, build, check and time, reusing whatever is unchanged.
+
+    `images` calibrate INT8 and `eval` images judge; without `eval`, `images` is split. If `model`
+    is itself a bundle, that bundle is finished on this machine. See ExportOptions for `options`.
+    `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
+    """
+    request = Request(None, backend, device)
+    for precision in precisions or ():
+        Request(precision, backend, device)
+    if images is None and eval is None:
+        raise InputError("deploy proves engines on your own images. Give --images or --eval.")
+    for folder in filter(None, (images, eval)):
+        find_images(Path(folder))  # a mistyped folder should not wait for a download
+    if gpu_decode:
+        decoder_versions()
+        request = Request(None, backend, device or "cuda")
+        if request.device == "cpu":
+            raise InputError("--gpu-decode needs a GPU. Drop it, or --device cpu.")
+    if request != Request():
+        found = survey(request.places(), request.gpu_index).values()
+        if all(isinstance(here, Exception) for here in found):
+            raise next(here for here in found if isinstance(here, Exception))
+
+    if _is_bundle(model, bundle, options):
+        source, bundle = None, Path(os.fspath(model))  # type: ignore[arg-type]
+    elif bundle is None:
+        raise InputError(f"{model} is not a bundle, so deploy needs a folder to write: -o BUNDLE.")
+    else:
+        source = resolve_source(model, Path(bundle), ExportOptions(**options))
+
+    with editing(bundle, model=source.spec if source else None, with_report=True) as draft:
+        held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
+        wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
+        eight_bit = [precision for precision in wanted if precision in CALIBRATED]
+        calibration, judging = _samples(
+            *(images, eval, labels, draft.model.classes),
+            max_calibration_images if eight_bit else None,
+            max_eval_images,
+        )
+        if source:
+            export_into(draft, source)
+        if calibration:
+            calibrate_into(draft, calibration, eight_bit, max_logit_error)
+        elif not all(draft.manifest.find("graph", precision) for precision in eight_bit):
+            if precisions:
+                raise InputError("8-bit engines need calibration images. Give some with --images.")
+            log.warning("No INT8 engine is made: there are no images to calibrate on (--images).")
+        _, errors = build_into(draft, request, reuse=True, precisions=wanted)
+        live = source.reference if source else None
+        with closing(Evaluation(draft, judging, live, reuse=True)) as evaluation:
+            _try_engines(draft, request, wanted, evaluation)
+            if gpu_decode is not None:
+                _switch_gpu_decoding(draft, request, evaluation, gpu_decode)
+    return summarise(draft, request, errors)
+
+
+def _is_bundle(model: "ModelInput", bundle: str | Path | None, options: dict[str, Any]) -> bool:
+    if not isinstance(model, str | os.PathLike) or not Path(model, MANIFEST).exists():
+        return False
+    if bundle is None and options:
+        raise InputError(
+            f"{model} is already exported, so {', '.join(options)} cannot change. "
+            "Deploy the model again, with -o."
+        )
+    return bundle is None
+
+
+def _samples(
+    images: str | Path | None,
+    eval: str | Path | None,
+    labels: str | Path | None,
+    classes: Classes,
+    calibration_limit: int | None,
+    eval_limit: int,
+) -> tuple[Sample | None, Sample]:
+    """The calibration and evaluation samples. No `calibration_limit` means no calibration."""
+    if eval is not None or calibration_limit is None:
+        calibrates = images is not None and calibration_limit is not None
+        return (
+            sample_images(images, calibration_limit) if images and calibrates else None,
+            sample_images(eval or images or "", eval_limit, classes, labels),
+        )
+    whole = sample_images(images or "", calibration_limit + eval_limit, classes, labels)
+    split = min(len(whole) // 4, calibration_limit)
+    calibration, judging = whole[:split], whole[split : split + eval_limit]
+    log.info("%d images calibrate and %d judge.", len(calibration), len(judging))
+    return calibration, judging
+
+
+def _try_engines(
+    draft: Draft, request: Request, precisions: Sequence[str], evaluation: Evaluation
+) -> None:
+    engines = [e for e in require_engines(draft, request) if e.precision in precisions]
+    for engine in engines:
+        with EngineUnderTest(draft, engine) as subject:
+            evaluation.check(subject)
+            if (sizes := _untimed_batches(draft, engine)) and draft.manifest.verdict(
+                engine.artifact, engine.here
+            ) != "fail":
+                time_engine(subject, sizes, SECONDS_PER_TIMING)
+    if request == Request() and all(engine.here.device == "cpu" for engine in engines):
+        for precision in SIMULATED:
+            if precision in precisions and draft.manifest.find("graph", precision):
+                evaluation.simulate(precision)
+
+
+def _switch_gpu_decoding(draft: Draft, request: Request, evaluation: Evaluation, on: bool) -> None:
+    if not on:
+        kept = (
+            r for r in draft.manifest.verdicts if not (is_gpu_decoded(r) and r.verdict == "pass")
+        )
+        draft.manifest = replace(draft.manifest, verdicts=tuple(kept))
+        return
+    try:
+        with EngineUnderTest(draft, choose(draft, request)[0]) as subject:
+            evaluation.check_gpu_decoding(subject)
+    except VitforgeError as error:  # the engines' own verdicts are still worth recording
+        log.warning("Decoding stays on the CPU. %s", error)
+
+
+def _untimed_batches(draft: Draft, engine: Engine) -> list[int]:
+    """A GPU needs its largest batch to show its speed; a CPU is at its best by 8."""
+    largest, machine = draft.model.max_batch, machine_name(engine.here)
+    sizes = {1, min(8, largest), largest if engine.here.device == "cuda" else 1}
+    timings = draft.manifest.timings_of(engine.artifact, engine.here)
+    return sorted(sizes - {timing.batch for timing in timings if timing.machine == machine})

@@ -1,0 +1,113 @@
+"""The export stage: a model becomes a bundle with its weights and FP32 and FP16 graphs."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.numpy
+
+from vitforge import __version__, graphs, host
+from vitforge.bundle import Draft, Target
+from vitforge.bundle.manifest import recipe_of
+from vitforge.bundle.probes import probe_images
+from vitforge.bundle.writing import check_output_folder
+from vitforge.data.probes import make_probes
+from vitforge.engines.onnxruntime.runner import open_session, run_session
+from vitforge.engines.runner import Logits
+from vitforge.errors import WrongResultError
+from vitforge.options import ExportOptions
+from vitforge.pipeline.build import ENGINE_RECIPE
+from vitforge.pipeline.editing import editing
+from vitforge.pipeline.info import info
+from vitforge.pipeline.portable_graphs import add_graph, has_graph
+from vitforge.report.summary import Summary
+from vitforge.verify.gate import GATES
+from vitforge.verify.self_check import row_errors
+
+if TYPE_CHECKING:
+    from vitforge.models.loading.sources import ModelInput, Source
+
+log = logging.getLogger(__name__)
+
+RECIPE = recipe_of("export", __version__)
+
+
+def export(model: "ModelInput", bundle: str | Path, **options: Any) -> Summary:
+    """Write `model` to `bundle` as ONNX, checked against PyTorch. See ExportOptions."""
+    source = resolve_source(model, Path(bundle), ExportOptions(**options))
+    with editing(bundle, model=source.spec) as draft:
+        export_into(draft, source)
+    return info(bundle)
+
+
+def require_torch(purpose: str) -> None:
+    host.require("torch", purpose, host.install_extra("cpu", "gpu"))
+
+
+def resolve_source(model: "ModelInput", bundle: Path, options: ExportOptions) -> "Source":
+    check_output_folder(bundle)
+    require_torch("Exporting")
+    from vitforge.models.loading.sources import resolve
+
+    return resolve(model, options)
+
+
+def export_into(draft: Draft, source: "Source") -> None:
+    import torch
+
+    from vitforge.export.fp16 import to_fp16
+    from vitforge.export.tracing import trace
+    from vitforge.models.loading.checkpoints import serialise_weights
+    from vitforge.models.pixels import folded
+
+    spec, preprocess = source.spec, source.spec.preprocess
+    weights = draft.add("weights", "weights.safetensors", serialise_weights(source.model), [])
+    if not draft.reusable("probes", None, RECIPE):
+        probes = safetensors.numpy.save({"images": make_probes(preprocess.size)})
+        draft.add("probes", "probes.safetensors", probes, [], recipe=RECIPE)
+
+    is_current = has_graph(draft, "fp32", RECIPE) and has_graph(draft, "fp16", RECIPE)
+    if is_current:
+        log.info("The graphs are up to date.")
+    else:
+        log.info("Exporting %s", source.spec.name)
+        example = torch.from_numpy(probe_images(draft)[:1])
+        ready = folded(source.model, preprocess.mean, preprocess.std, spec.output, spec.input)
+        graph = trace(ready, example, spec.output_shapes)
+        add_graph(draft, "fp32", graphs.serialise(graph), [weights], RECIPE)
+        fp32 = draft.require("graph", "fp32")
+        add_graph(draft, "fp16", graphs.serialise(to_fp16(graph)), [fp32], RECIPE)
+        draft.add_as_engine(fp32, Target("onnxruntime", "cpu"), ENGINE_RECIPE)
+    if not is_current or source.live is not None:
+        _check_against_pytorch(draft, source)
+
+
+def _check_against_pytorch(draft: Draft, source: "Source") -> None:
+    """This is what lets fp32.onnx stand in for PyTorch on a machine without it."""
+    from vitforge.models.reference import TorchRunner
+
+    spec, images = source.spec, probe_images(draft)
+    expected = TorchRunner.of(
+        source.model if source.reference is None else source.reference, spec
+    ).run(images)
+    session = open_session(draft.read(draft.require("graph", "fp32")), host.core_count())
+    logits = np.concatenate([run_session(session, batch) for batch in np.split(images, [1, 3])])
+    if source.live is not None and source.reference is None:
+        # A live module cannot be asked for its features, so its own output vouches for the loading.
+        modules = (source.model, source.live)
+        ours, theirs = (
+            TorchRunner(m, spec.preprocess, input=spec.input).run(images) for m in modules
+        )
+        _require_close(ours, theirs, spec.name)
+    _require_close(logits, expected, spec.name)
+
+
+def _require_close(logits: Logits, expected: Logits, name: str) -> None:
+    error = row_errors(logits, expected).max() if logits.shape == expected.shape else np.inf
+    if not error <= (limit := GATES["fp32"].logit_error):
+        raise WrongResultError(
+            f"The exported graph differs from the PyTorch model (logit error {error:.3g}; the "
+            f"limit is {limit:g}), so nothing was written. If the model is a modified {name}, "
+            "describe it with a vitforge.models config."
+        )

@@ -1,0 +1,126 @@
+"""What a parity run found, and the user's own demands on accuracy.
+
+Parity alone passes a badly retrained model, since the engine is as bad as its reference. Those
+demands concern the model and not the engine, so they are not recorded in the bundle.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from vitforge.bundle import ParityReport
+from vitforge.bundle.records import Verdict
+from vitforge.data.folders import Sample
+from vitforge.errors import InputError
+from vitforge.verify.gate import GATES
+
+_SEVERITY = {"pass": 0, "inconclusive": 1, "fail": 2}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True)
+class ClassRecall:
+    index: int
+    name: str
+    images: int
+    recall: float
+    reference_recall: float
+
+
+@dataclass(frozen=True)
+class ParityResult:
+    """`recall` is by engine name, and lists the classes that have labelled images."""
+
+    reports: list[ParityReport]
+    checks: list[Check]
+    recall: dict[str, list[ClassRecall]]
+    random_weights: bool
+
+    @property
+    def worst(self) -> ParityReport:
+        """The report with the worst verdict, and then the largest logit error."""
+        return max(self.reports, key=lambda r: (_SEVERITY[r.verdict], r.logit_error or 0))
+
+    @property
+    def verdict(self) -> Verdict:
+        return max((check.verdict for check in self.checks), key=_SEVERITY.__getitem__)
+
+    def weakest_classes(self, count: int = 5) -> list[str]:
+        rows = sorted(
+            self.recall.get(self.worst.name, []), key=lambda row: (row.recall, -row.images)
+        )
+        return [
+            f"recall {row.recall:.0%} (reference {row.reference_recall:.0%}) on {row.images} "
+            f"images of {row.index} {row.name!r}"
+            for row in rows[:count]
+        ]
+
+    def junit(self) -> bytes:
+        """JUnit XML with a test case a check. Inconclusive is a failure."""
+        failed = [check for check in self.checks if check.verdict != "pass"]
+        totals = {"tests": str(len(self.checks)), "failures": str(len(failed)), "errors": "0"}
+        suite = ElementTree.Element("testsuite", totals, name="vitforge parity")
+        for check in self.checks:
+            case = ElementTree.SubElement(suite, "testcase", classname="parity", name=check.name)
+            if check in failed:
+                ElementTree.SubElement(case, "failure", type=check.verdict, message=check.reason)
+        lines = ["The weights are random."] * self.random_weights
+        lines += self.weakest_classes(max(map(len, self.recall.values()), default=0))
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(lines)
+        return ElementTree.tostring(suite, "utf-8", xml_declaration=True)
+
+
+class AccuracyFloors:
+    """A floor on top-1, and an earlier `parity --json` whose top-1 must be kept up."""
+
+    def __init__(self, sample: Sample, min_top1: float | None, baseline: str | Path | None) -> None:
+        if min_top1 is not None and not 0 <= min_top1 <= 1:
+            raise InputError(f"The least top-1 is a fraction such as 0.85, not {min_top1}.")
+        if (min_top1 is not None or baseline) and all(file.label is None for file in sample.files):
+            raise InputError("Top-1 needs labels. Give --labels, or images in class folders.")
+        self._min_top1, self._baseline = (
+            min_top1,
+            baseline and _read_baseline(Path(baseline), sample),
+        )
+
+    def checks(self, report: ParityReport) -> list[Check]:
+        checks = [Check(report.name, report.verdict, report.reason)]
+        floors = {} if self._min_top1 is None else {"the least asked": self._min_top1}
+        if self._baseline:
+            before = self._baseline.get(report.precision, min(self._baseline.values()))
+            floors["the baseline's, less the gate's drop"] = (
+                before - GATES[report.precision].top1_drop
+            )
+        for what, floor in floors.items():
+            holds = report.top1 is not None and report.top1 >= floor - 1e-9
+            measured = "not measured" if report.top1 is None else f"{report.top1:.2%}"
+            reason = f"top-1 is {measured}; {what} is {floor:.2%}"
+            checks.append(
+                Check(f"{report.name}: top-1 against {what}", "pass" if holds else "fail", reason)
+            )
+        return checks
+
+
+def _read_baseline(path: Path, sample: Sample) -> dict[str, float]:
+    """Top-1 by precision."""
+    try:
+        reports = json.loads(path.read_bytes())["reports"]
+        top1 = {report["precision"]: float(report["top1"]) for report in reports}
+        is_comparable = reports[0]["image_set"] == sample.key
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{path} is not what `vitforge parity --json` prints for labelled images ({error!r})."
+        ) from error
+    if not is_comparable:
+        raise InputError(
+            f"{path} was measured on other images or labels, so its top-1 cannot be compared. "
+            "Run parity on the old bundle with today's images."
+        )
+    return top1

@@ -1,0 +1,45 @@
+"""Put a portable graph in a bundle, with the probe logits that its engines must reproduce."""
+
+from contextlib import closing
+
+import numpy as np
+import safetensors.numpy
+
+from vitforge.bundle import Artifact, Draft
+from vitforge.bundle.probes import probe_images
+from vitforge.engines.onnxruntime.simulation import simulate
+from vitforge.verify.self_check import read_probes, row_errors
+
+# A real engine rounds in other places than the CPU that gave the stored logits. So it may stray
+# from them a few times as far as they stray from FP32, and always as far as these floors.
+TOLERANCE_FLOORS = {"fp32": 2e-4, "fp16": 0.03, "int8": 0.1, "fp8": 0.1}
+TOLERANCE_FACTOR, TOLERANCE_CEILING = 2.5, 0.5
+STORED_VALUES = 32768
+
+
+def has_graph(draft: Draft, precision: str, recipe: str) -> bool:
+    return all(draft.reusable(kind, precision, recipe) for kind in ("graph", "probe-logits"))
+
+
+def add_graph(
+    draft: Draft, precision: str, data: bytes, sources: list[Artifact], recipe: str
+) -> None:
+    graph = draft.add(
+        "graph", f"{precision}.onnx", data, sources, precision=precision, recipe=recipe
+    )
+    stride = sum(draft.model.output_widths) // STORED_VALUES | 1  # odd: it then meets every column
+    with closing(simulate(draft, graph)) as runner:
+        logits = np.ascontiguousarray(runner.run(probe_images(draft))[:, ::stride])
+    tolerance = TOLERANCE_FLOORS[precision]
+    if precision != "fp32":
+        strayed = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()
+        tolerance = min(max(tolerance, TOLERANCE_FACTOR * float(strayed)), TOLERANCE_CEILING)
+    draft.add(
+        "probe-logits",
+        f"probes.{precision}.safetensors",
+        safetensors.numpy.save({"logits": logits}, {"precision": precision}),
+        [graph, draft.require("probes")],
+        precision=precision,
+        recipe=recipe,
+        details={"tolerance": tolerance, "stride": stride},
+    )

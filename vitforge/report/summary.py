@@ -1,0 +1,127 @@
+"""What a bundle holds, what is proven about each engine, and which one runs here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vitforge.bundle import Artifact, Bundle, ParityReport, Target, Timing
+from vitforge.bundle.records import Verdict
+from vitforge.engines.engine import engine_name
+from vitforge.engines.request import Request
+from vitforge.errors import UnavailableError
+from vitforge.runtime.gpu_decoding import is_gpu_decoded
+from vitforge.runtime.selection import choose
+from vitforge.verify.benchmark import WITH_COPIES
+
+
+@dataclass(frozen=True)
+class Row:
+    """An engine on one kind of device that has run it (`ran_on`), or a simulated graph.
+
+    `status` is a verdict, `simulated <verdict>`, `self-checked` (no parity run yet) or
+    `built, unverified` (never run). `timing` is its fastest, with copies.
+    """
+
+    engine: str
+    precision: str
+    file: str
+    size: int
+    status: str
+    reason: str
+    ran_on: Target | None = None
+    report: ParityReport | None = None
+    timing: Timing | None = None
+    is_default: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`verdict` is the default engine's: `fail` if none is fit to run."""
+
+    bundle: str
+    model: str
+    random_weights: bool
+    outputs: dict[str, tuple[int, ...]]
+    input: str
+    max_batch: int
+    preprocess: str
+    graphs: list[str]
+    calibration: dict[str, dict[str, Any]]
+    engines: list[Row]
+    default: str | None
+    reason: str
+    verdict: Verdict
+    errors: list[str]
+
+
+def summarise(bundle: Bundle, request: Request, errors: Sequence[str] = ()) -> Summary:
+    manifest, model = bundle.manifest, bundle.model
+    verdict: Verdict
+    try:
+        default, reason = choose(bundle, request)
+        chosen = (default.artifact, default.here)
+        name, verdict = default.name, manifest.verdict(*chosen) or "inconclusive"
+    except UnavailableError as error:
+        chosen, name, reason, verdict = None, None, str(error), "fail"
+    graphs = [artifact for artifact in manifest.artifacts if artifact.kind == "graph"]
+    rows = [row for engine in manifest.engines for row in _engine_rows(bundle, engine, chosen)]
+    return Summary(
+        bundle=str(bundle.path),
+        model=model.name,
+        random_weights=model.random_weights,
+        outputs=model.output_shapes,
+        input=f"{model.input_dtype} {list(model.input_shape(0)[1:])}",
+        max_batch=model.max_batch,
+        preprocess=str(model.preprocess),
+        graphs=[graph.file for graph in graphs],
+        calibration={
+            str(a.precision): a.details for a in manifest.artifacts if a.kind == "statistics"
+        },
+        engines=sorted(rows, key=lambda row: row.engine)
+        + [row for graph in graphs for row in _simulated_rows(bundle, graph)],
+        default=name,
+        reason=reason,
+        verdict=verdict,
+        errors=list(errors),
+    )
+
+
+def _engine_rows(
+    bundle: Bundle, engine: Artifact, chosen: tuple[Artifact, Target] | None
+) -> Iterator[Row]:
+    manifest = bundle.manifest
+    identity = (engine_name(engine), str(engine.precision), engine.file, engine.size)
+    checks = [
+        check
+        for check in manifest.self_checks
+        if check.engine == engine.sha256 and engine.target and engine.target.admits(check.target)
+    ]
+    if not checks:
+        is_default = chosen is not None and chosen[0] == engine
+        yield Row(*identity, "built, unverified", "no device has run it", is_default=is_default)
+    for check in checks:
+        report = manifest.report(engine, check.target)
+        timings = [t for t in manifest.timings_of(engine, check.target) if t.scope == WITH_COPIES]
+        yield Row(
+            *identity,
+            status=manifest.verdict(engine, check.target) or "self-checked",
+            reason=check.fault or (report.reason if report else "parity has not been run"),
+            ran_on=check.target,
+            report=report,
+            timing=max(timings, key=lambda timing: timing.images_per_second, default=None),
+            is_default=chosen == (engine, check.target),
+        )
+    decoded = (r for r in manifest.verdicts if is_gpu_decoded(r) and r.engine == engine.sha256)
+    for target in dict.fromkeys(report.target for report in decoded):
+        if report := manifest.report(engine, target):
+            yield Row(report.name, *identity[1:], report.verdict, report.reason, target, report)
+
+
+def _simulated_rows(bundle: Bundle, graph: Artifact) -> Iterator[Row]:
+    verdicts = bundle.manifest.verdicts
+    for target in dict.fromkeys(
+        r.target for r in verdicts if r.simulated and r.engine == graph.sha256
+    ):
+        if report := bundle.manifest.report(graph, target):
+            identity = (graph.file, report.precision, graph.file, graph.size)
+            yield Row(*identity, f"simulated {report.verdict}", report.reason, target, report)

@@ -1,0 +1,1 @@
+"""Checking and timing engines: the self-check, parity, its gate, and the benchmark."""

@@ -18,8 +18,8 @@ from vitforge.bundle import Bundle, open_bundle
 from vitforge.data.loading import DistinctImages
 from vitforge.errors import VitforgeError
 from vitforge.pipeline.sampling import sample_images
+from vitforge.precisions import PRECISIONS
 from vitforge.verify.benchmark import race, wall_clock
-from vitforge.verify.gate import GATES
 
 MODELS = ("swin_tiny", "swin_small", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
 BATCHES = (1, 8)
@@ -91,7 +91,7 @@ def section(bundle: Bundle, options: argparse.Namespace) -> str:
 
 def standing(precision: str, rates: dict[str, float], errors: dict[str, float]) -> str:
     """Our best against the best of the others, of those within `precision`'s limit on error."""
-    fit = [name for name in rates if errors[name] <= GATES[precision].logit_error]
+    fit = [name for name in rates if errors[name] <= PRECISIONS[precision].gate.logit_error]
     ours = max(rates[name] for name in fit if name.startswith(OURS))
     rival = max((name for name in fit if not name.startswith(OURS)), key=rates.__getitem__)
     ratio = round(ours / rates[rival], 2)

@@ -23,8 +23,8 @@ from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.request import PLACES, target_here
-from vitforge.names import CALIBRATED
 from vitforge.pipeline.info import describe_machine
+from vitforge.precisions import CALIBRATED
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
 from vitforge.verify.benchmark import ENGINE_ONLY, WITH_COPIES, race, time_runner, wall_clock
 from vitforge.verify.self_check import read_probes, row_errors

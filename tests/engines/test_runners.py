@@ -13,7 +13,7 @@ from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.request import PLACES, target_here
 from vitforge.errors import EngineError, InputError, UnavailableError
 from vitforge.names import BACKENDS
-from vitforge.verify.gate import GATES
+from vitforge.precisions import PRECISIONS
 
 IMAGES = make_probes(SIZE, 37, seed=5)
 ON_GPU = [
@@ -56,7 +56,7 @@ def classifier(request, calibrated, calibration_images):
 
 
 def assert_right(classifier, logits, images):
-    limit = GATES[classifier.engine.precision].logit_error
+    limit = PRECISIONS[classifier.engine.precision].gate.logit_error
     for row, expected in zip(logits, torch_logits(small_swin(), images), strict=True):
         assert relative_error(row, expected) <= limit
 
@@ -81,7 +81,9 @@ class TestEveryRunner:
             results = [result for part in pool.map(work, range(8)) for result in part]
         for turn, logits in [*results, *enumerate(serial)]:
             np.testing.assert_allclose(
-                logits, kept[turn], atol=GATES[classifier.engine.precision].logit_error / 2
+                logits,
+                kept[turn],
+                atol=PRECISIONS[classifier.engine.precision].gate.logit_error / 2,
             )
 
     def test_bad_batches_are_refused(self, classifier):

@@ -19,7 +19,8 @@ from tests.support.miniatures import (
 from vitforge import pipeline
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
-from vitforge.verify.gate import GATES, Counts
+from vitforge.precisions import PRECISIONS
+from vitforge.verify.gate import Counts
 from vitforge.verify.parity import count
 
 SMALL = {"embed_dim": 16, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 4, 8), "img_size": (232, 264)}
@@ -91,7 +92,7 @@ def test_small_map_cannot_hide_behind_a_large_one():
         np.float32([[1000, 2]]),
         np.float32([[1000, 1]]),
         np.array([-1]),
-        GATES["fp16"],
+        PRECISIONS["fp16"].gate,
         [1, 1],
     )
     assert counts.logit_error == 1

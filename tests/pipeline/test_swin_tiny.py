@@ -18,7 +18,8 @@ from vitforge.cli import main
 from vitforge.data.loading import LoadedImage
 from vitforge.models import CATALOGUE
 from vitforge.models.reference import TorchRunner, source_model
-from vitforge.verify.gate import GATES, judge
+from vitforge.precisions import PRECISIONS
+from vitforge.verify.gate import judge
 from vitforge.verify.parity import compare
 
 pytestmark = pytest.mark.real
@@ -85,9 +86,12 @@ def test_even_the_int8_gate_fails_a_wrong_shift_mask(summary, sample_data):
     paths = sorted((sample_data / "imagenet" / "val").iterdir())[:16]
     images = [LoadedImage(preprocess(path), None, path.name, path) for path in paths]
     counts = compare(
-        *(TorchRunner(m, preprocess) for m in (wrong, right)), images, GATES["int8"], bundle.model
+        *(TorchRunner(m, preprocess) for m in (wrong, right)),
+        images,
+        PRECISIONS["int8"].gate,
+        bundle.model,
     )
-    assert judge(counts, GATES["int8"], 1000, random_weights=False).verdict == "fail"
+    assert judge(counts, PRECISIONS["int8"].gate, 1000, random_weights=False).verdict == "fail"
 
 
 def test_transformers_model_from_file_to_logits(sample_data, tmp_path):

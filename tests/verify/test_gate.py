@@ -12,7 +12,8 @@ from vitforge.data.probes import make_probes
 from vitforge.models.loading.sources import resolve
 from vitforge.models.reference import TorchRunner
 from vitforge.options import ExportOptions
-from vitforge.verify.gate import GATES, Counts, judge, wilson_lower
+from vitforge.precisions import PRECISIONS
+from vitforge.verify.gate import Counts, judge, wilson_lower
 from vitforge.verify.parity import CachingRunner, compare, count
 from vitforge.verify.self_check import Probes
 
@@ -40,16 +41,16 @@ def faithful():
 
 def verdict(runner, precision, reference=None):
     images = [LoadedImage(pixels, None, str(n), Path(str(n))) for n, pixels in enumerate(PIXELS)]
-    counts = compare(runner, reference or faithful(), images, GATES[precision], SPEC)
-    return judge(counts, GATES[precision], 10, random_weights=False).verdict
+    counts = compare(runner, reference or faithful(), images, PRECISIONS[precision].gate, SPEC)
+    return judge(counts, PRECISIONS[precision].gate, 10, random_weights=False).verdict
 
 
 def judged(precision="int8", random_weights=False, error=0.0, **counts):
     filled = Counts(squared_error=[error**2], squared_reference=[1.0], **counts)
-    return judge(filled, GATES[precision], 1000, random_weights)
+    return judge(filled, PRECISIONS[precision].gate, 1000, random_weights)
 
 
-@pytest.mark.parametrize("precision", GATES)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_gate_passes_the_right_model_and_fails_swapped_rows_and_nans(precision):
     nans = Altered(lambda logits: logits * np.nan)
     assert verdict(faithful(), precision) == "pass"
@@ -118,7 +119,9 @@ def test_reference_near_chance_is_a_label_mismatch():
 def test_only_flips_within_rounding_are_excused(precision, tied):
     expected = np.float32([[8.004, 8.0, 0], [8.1, 8.0, 0]])
     counts = Counts()
-    count(counts, expected[:, [1, 0, 2]], expected, np.array([0, 0]), GATES[precision], [3])
+    count(
+        counts, expected[:, [1, 0, 2]], expected, np.array([0, 0]), PRECISIONS[precision].gate, [3]
+    )
     assert (counts.tied_flips, counts.flips, counts.lost) == (tied, 2 - tied, 2 - tied)
 
 

@@ -12,7 +12,7 @@ import msgspec
 from vitforge.bundle.manifest import FORMAT_VERSION, Manifest
 from vitforge.bundle.records import Artifact, ModelSpec
 from vitforge.errors import BundleError
-from vitforge.names import CALIBRATED
+from vitforge.precisions import CALIBRATED
 
 MANIFEST = "manifest.json"
 # New files wait here under their hash until the manifest that lists them is in place.

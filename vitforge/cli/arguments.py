@@ -1,12 +1,13 @@
 """The command line's grammar. An option that is not given is left to the function's default."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from vitforge import __version__
 from vitforge import options as defaults
-from vitforge.names import BACKENDS, CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, Input, Output
+from vitforge.names import BACKENDS, Input, Output
+from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 
 _MODEL = "a built-in name such as swin_tiny, a Hugging Face id, or a checkpoint file or folder"
 
@@ -64,7 +65,7 @@ def _replicas(parser: ArgumentParser) -> None:
     _engine(parser, "N,N")
 
 
-def _precisions(parser: ArgumentParser, allowed: Sequence[str], usual: Sequence[str]) -> None:
+def _precisions(parser: ArgumentParser, allowed: Iterable[str], usual: Sequence[str]) -> None:
     parser.add_argument(
         "--precision",
         dest="precisions",
@@ -138,7 +139,7 @@ def _export_options(parser: ArgumentParser) -> None:
 
 def _calibrate(parser: ArgumentParser) -> None:
     parser.add_argument("--images", metavar="DIR", required=True)
-    _precisions(parser, CALIBRATED, ["int8"])
+    _precisions(parser, CALIBRATED, DEFAULT_CALIBRATED)
     _limit(parser, "--max-images", defaults.CALIBRATION_IMAGES)
     _budget(parser)
 

@@ -14,7 +14,8 @@ from vitforge.engines.runner import Runner
 from vitforge.engines.tensorrt.library import load_tensorrt, version_of
 from vitforge.engines.tensorrt.runner import open_tensorrt
 from vitforge.errors import InputError, UnavailableError
-from vitforge.names import BACKENDS, PRECISIONS
+from vitforge.names import BACKENDS
+from vitforge.precisions import PRECISIONS
 
 DeviceKind = Literal["cpu", "cuda"]
 

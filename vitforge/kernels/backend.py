@@ -21,6 +21,7 @@ from vitforge.kernels.torch_gpu import TorchGpu
 from vitforge.kernels.tuning import batch_buckets, replaying, tune
 from vitforge.models.reference import source_model
 from vitforge.names import OUTPUT
+from vitforge.precisions import CALIBRATED
 
 FP8_CAPABILITY = (8, 9)
 
@@ -57,7 +58,7 @@ def open_engine(bundle: Bundle, engine: Artifact, gpu_index: int) -> LaneRunner:
 
 def network_of(bundle: Bundle, precision: str, device: torch.device) -> Network:
     layers = {}
-    if precision != "fp16":
+    if precision in CALIBRATED:
         layers = parse_layers(bundle.read(bundle.require("scales", precision)))
     return fuse(source_model(bundle), bundle.model.preprocess, layers, device)
 

@@ -13,13 +13,13 @@ from vitforge.bundle.manifest import recipe_of
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages
 from vitforge.errors import InputError
-from vitforge.names import CALIBRATED
 from vitforge.options import CALIBRATION_IMAGES, MAX_LOGIT_ERROR
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.export import require_torch
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.pipeline.sampling import sample_images
+from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED
 from vitforge.progress import track
 from vitforge.report.summary import Summary
 
@@ -33,7 +33,7 @@ def calibrate(
     bundle: str | Path,
     images: str | Path,
     *,
-    precisions: Sequence[str] = ("int8",),
+    precisions: Sequence[str] = DEFAULT_CALIBRATED,
     max_images: int = CALIBRATION_IMAGES,
     max_logit_error: float = MAX_LOGIT_ERROR,
 ) -> Summary:

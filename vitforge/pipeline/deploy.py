@@ -15,16 +15,16 @@ from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
 from vitforge.errors import InputError, VitforgeError
-from vitforge.names import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 from vitforge.options import CALIBRATION_IMAGES, DEPLOY_EVAL_IMAGES, MAX_LOGIT_ERROR, ExportOptions
 from vitforge.pipeline.bench import time_engine
 from vitforge.pipeline.build import build_into
 from vitforge.pipeline.calibrate import calibrate_into
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
-from vitforge.pipeline.evaluation import SIMULATED, Evaluation
+from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.export import export_into, resolve_source
 from vitforge.pipeline.sampling import sample_images
+from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMULATED
 from vitforge.report.summary import Summary, summarise
 from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
 from vitforge.runtime.selection import choose, require_engines

@@ -18,15 +18,15 @@ from vitforge.engines.runner import Batch, Runner
 from vitforge.pipeline.calibrate import calibration_fingerprints
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.parity_result import ClassRecall
+from vitforge.precisions import PRECISIONS
 from vitforge.progress import track
 from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
 from vitforge.service.remote import RemoteRunner
-from vitforge.verify.gate import GATES, Counts, Judgement, judge
+from vitforge.verify.gate import Counts, Judgement, judge
 from vitforge.verify.parity import BATCH, CachingRunner, Flip, VaryingBatches, compare
 from vitforge.verify.self_check import read_probes, serving_batches
 
 PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
-SIMULATED = ("fp16", "int8", "fp8")
 
 
 class Evaluation:
@@ -118,7 +118,7 @@ class Evaluation:
         images: Iterable[LoadedImage] | None = None,
         from_files: Callable[[list[Path]], Batch] | None = None,
     ) -> ParityReport:
-        model, gate = self._draft.model, GATES[str(artifact.precision)]
+        model, gate = self._draft.model, PRECISIONS[str(artifact.precision)].gate
         used = calibration_fingerprints(self._draft, str(artifact.precision))
         images = track(images or self._images, f"Checking {name}", len(self._sample))
         flips: list[Flip] = []

@@ -21,8 +21,8 @@ from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
+from vitforge.precisions import PRECISIONS
 from vitforge.report.summary import Summary
-from vitforge.verify.gate import GATES
 from vitforge.verify.self_check import row_errors
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _check_against_pytorch(draft: Draft, source: "Source") -> None:
 
 def _require_close(logits: Logits, expected: Logits, name: str) -> None:
     error = row_errors(logits, expected).max() if logits.shape == expected.shape else np.inf
-    if not error <= (limit := GATES["fp32"].logit_error):
+    if not error <= (limit := PRECISIONS["fp32"].gate.logit_error):
         raise WrongResultError(
             f"The exported graph differs from the PyTorch model (logit error {error:.3g}; the "
             f"limit is {limit:g}), so nothing was written. If the model is a modified {name}, "

@@ -8,12 +8,12 @@ from vitforge.bundle import Draft, ParityReport, open_bundle
 from vitforge.bundle.reading import served_name
 from vitforge.engines.request import Request
 from vitforge.errors import InputError
-from vitforge.names import PRECISIONS
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
-from vitforge.pipeline.evaluation import SIMULATED, Evaluation
+from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.parity_result import AccuracyFloors, ParityResult
 from vitforge.pipeline.sampling import sample_images
+from vitforge.precisions import PRECISIONS, SIMULATED
 from vitforge.report.flips import flips_page
 from vitforge.report.pages import check_destination, save
 from vitforge.runtime.selection import require_engines, runnable_engines
@@ -44,7 +44,7 @@ def parity(
     the JSON of an earlier run on the same images. `show_flips` is an HTML file to write.
     """
     request = Request(precision, backend, device)
-    if simulate and (backend or device or precision == "fp32"):
+    if simulate and (backend or device or precision not in (None, *SIMULATED)):
         raise InputError("Simulation runs the TensorRT graphs on the CPU: name no other engine.")
     if url and (backend or device or simulate):
         raise InputError("--url judges the engine that the server runs: name no other engine.")

@@ -13,7 +13,7 @@ from vitforge.bundle import ParityReport
 from vitforge.bundle.records import Verdict
 from vitforge.data.folders import Sample
 from vitforge.errors import InputError
-from vitforge.verify.gate import GATES
+from vitforge.precisions import PRECISIONS
 
 _SEVERITY = {"pass": 0, "inconclusive": 1, "fail": 2}
 
@@ -96,7 +96,7 @@ class AccuracyFloors:
         if self._baseline:
             before = self._baseline.get(report.precision, min(self._baseline.values()))
             floors["the baseline's, less the gate's drop"] = (
-                before - GATES[report.precision].top1_drop
+                before - PRECISIONS[report.precision].gate.top1_drop
             )
         for what, floor in floors.items():
             holds = report.top1 is not None and report.top1 >= floor - 1e-9

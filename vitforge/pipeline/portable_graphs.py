@@ -8,11 +8,11 @@ import safetensors.numpy
 from vitforge.bundle import Artifact, Draft
 from vitforge.bundle.probes import probe_images
 from vitforge.engines.onnxruntime.simulation import simulate
+from vitforge.precisions import PRECISIONS
 from vitforge.verify.self_check import read_probes, row_errors
 
-# A real engine rounds in other places than the CPU that gave the stored logits. So it may stray
-# from them a few times as far as they stray from FP32, and always as far as these floors.
-TOLERANCE_FLOORS = {"fp32": 2e-4, "fp16": 0.03, "int8": 0.1, "fp8": 0.1}
+# An engine rounds in other places than the CPU run that gave the stored outputs. It may differ from
+# them by this factor times their own error against FP32, and always by the precision's floor.
 TOLERANCE_FACTOR, TOLERANCE_CEILING = 2.5, 0.5
 STORED_VALUES = 32768
 
@@ -30,7 +30,7 @@ def add_graph(
     stride = sum(draft.model.output_widths) // STORED_VALUES | 1  # odd: it then meets every column
     with closing(simulate(draft, graph)) as runner:
         logits = np.ascontiguousarray(runner.run(probe_images(draft))[:, ::stride])
-    tolerance = TOLERANCE_FLOORS[precision]
+    tolerance = PRECISIONS[precision].tolerance_floor
     if precision != "fp32":
         strayed = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()
         tolerance = min(max(tolerance, TOLERANCE_FACTOR * float(strayed)), TOLERANCE_CEILING)

@@ -8,7 +8,7 @@ from vitforge.bundle import open_bundle
 from vitforge.bundle.reading import served_name
 from vitforge.engines.request import Request
 from vitforge.errors import InputError, WrongResultError
-from vitforge.names import PRECISIONS
+from vitforge.precisions import PRECISIONS
 from vitforge.report.summary import Row, Summary, summarise
 from vitforge.service.triton_server import VERSION, model_files
 

@@ -9,10 +9,10 @@ from vitforge import host
 from vitforge.bundle import Bundle, Timing
 from vitforge.bundle.reading import served_name
 from vitforge.engines.engine import engine_name
+from vitforge.precisions import PRECISIONS
 from vitforge.report.pages import render
 from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import with_titles
-from vitforge.verify.gate import GATES
 
 _LEAST_ERROR = 1e-8  # an engine judged against its own graph has none, which has no logarithm
 
@@ -38,7 +38,7 @@ def overview_page(bundle: Bundle, summary: Summary) -> str:
         rows=with_titles(summary.engines),
         chart=_chart(summary.engines),
         timings=_timings(bundle),
-        gates=GATES,
+        gates={name: precision.gate for name, precision in PRECISIONS.items()},
         commands=_commands(bundle, summary, name),
     )
 

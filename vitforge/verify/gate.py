@@ -5,29 +5,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from vitforge.bundle.records import Verdict
+from vitforge.precisions import Gate
 
 Z_95 = 1.959964
 # Below this many labels, a poor score is too easily bad luck to be blamed on the labels.
 MIN_LABELS_FOR_CHANCE = 16
-
-
-@dataclass(frozen=True)
-class Gate:
-    """Limits, as fractions. `rounding` is the relative gap within which two logits are tied."""
-
-    logit_error: float
-    disagreement: float
-    top1_drop: float
-    images: int
-    rounding: float
-
-
-GATES = {
-    "fp32": Gate(1e-4, 0.001, 0.001, 32, rounding=2.0**-23),
-    "fp16": Gate(0.01, 0.005, 0.002, 32, rounding=2.0**-10),
-    "int8": Gate(0.10, 0.02, 0.005, 200, rounding=0.0),
-    "fp8": Gate(0.10, 0.02, 0.005, 200, rounding=0.0),
-}
 
 
 @dataclass

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from vitforge.bundle import ModelSpec
 from vitforge.data.loading import LoadedImage, batched
 from vitforge.engines.runner import Batch, Logits, Runner, softmax
-from vitforge.verify.gate import Counts, Gate
+from vitforge.precisions import Gate
+from vitforge.verify.gate import Counts
 
 BATCH = 32
 UNLABELLED = -1

@@ -7,7 +7,7 @@ from vitforge import graphs
 from vitforge.bundle import Artifact, Bundle
 from vitforge.engines.onnxruntime.runner import open_on_cpu
 from vitforge.engines.runner import Runner
-from vitforge.names import CALIBRATED
+from vitforge.precisions import CALIBRATED
 
 
 def simulate(bundle: Bundle, graph: Artifact) -> Runner:

@@ -22,7 +22,7 @@ from vitforge.bundle.probes import probe_images
 from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
 from vitforge.engines.cuda.driver import Gpu
-from vitforge.engines.request import PLACES, target_here
+from vitforge.engines.table import BACKENDS, find_backend
 from vitforge.pipeline.info import describe_machine
 from vitforge.precisions import CALIBRATED
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
@@ -48,10 +48,10 @@ def parts(options: Namespace) -> dict[str, Callable[[], Result]]:
         found[f"tests/{name}"] = partial(run_tests, options.device, selection)
     for name in options.model or ["swin_tiny"]:
         model = ModelParts(name, options)
-        for (backend, device), precisions in PLACES.items():
-            for precision in precisions if device == options.device else ():
-                found[f"{name}/vitforge/{backend}/{precision}"] = partial(
-                    model.ours, backend, precision
+        for entry in BACKENDS:
+            for precision in entry.precisions if entry.device == options.device else ():
+                found[f"{name}/vitforge/{entry.name}/{precision}"] = partial(
+                    model.ours, entry.name, precision
                 )
         found[f"{name}/torch/eager"] = partial(model.in_torch, model.batches, compiled=False)
         for batch in model.batches:
@@ -84,7 +84,7 @@ class ModelParts:
         self.path = options.work / f"{name}-{'trained' if self.weights else 'random'}"
 
     def ours(self, backend: str, precision: str) -> Result:
-        target_here(backend, self.device)
+        find_backend(backend, self.device).probe()
         options, engine = (
             self.options,
             {"backend": backend, "device": self.device, "precision": precision},
@@ -151,7 +151,7 @@ class ModelParts:
         return {"torch": torch.__version__, "probe_logit_error": error, "timings": timings}
 
     def stock_export(self, backend: str) -> Result:
-        target_here(backend, "cuda")
+        find_backend(backend, "cuda").probe()
         from benchmarks import peers
 
         path = self.path.with_suffix(".stock-fp16.onnx")
@@ -159,7 +159,7 @@ class ModelParts:
 
     def other_layout(self, backend: str) -> Result:
         """To set against `vitforge/<backend>/fp16`, which has the windows in the head axis."""
-        target_here(backend, "cuda")
+        find_backend(backend, "cuda").probe()
         from benchmarks.attention_layout import windows_in_batch
 
         bundle = self.bundle()
@@ -185,14 +185,14 @@ class ModelParts:
             gpu_decode=decoder == "nvjpeg",
         )
         decoded = [row for row in summary.engines if row.report and is_gpu_decoded(row.report)]
-        if decoder == "nvjpeg" and not any(row.status == "pass" for row in decoded):
+        if decoder == "nvjpeg" and not any(row.verdict == "pass" for row in decoded):
             return {"status": "failed", "why": f"it stays off: {[row.reason for row in decoded]}"}
         count = 32_000 if self.device == "cuda" else 64
         rates = over_a_folder(self.path, find_images(jpegs), options.seconds, count, self.device)
         return {"engine": summary.default, "why": str(rates), "images_per_second": rates}
 
     def kernel_table(self) -> Result:
-        here = target_here("fused", "cuda")
+        here = find_backend("fused", "cuda").probe()
         from benchmarks.kernel_table import profile
 
         if not self.bundle().manifest.find("engine", "fp16", here):
@@ -206,13 +206,12 @@ class ModelParts:
     def in_tensorrt(self, graph: bytes, backend: str) -> Result:
         """Build any graph with our builder, and time it in our runner."""
         from vitforge.engines.tensorrt.build import build_plan
-        from vitforge.engines.tensorrt.library import load_tensorrt
         from vitforge.engines.tensorrt.runner import open_tensorrt
 
         bundle, timings = self.bundle(), []
-        trt = load_tensorrt(backend)
+        trt = find_backend(backend, "cuda").library()
         plan = build_plan(trt, graph, bundle.model)
-        with closing(open_tensorrt(trt, plan.engine, Gpu(0), bundle.model)) as runner:
+        with closing(open_tensorrt(trt, plan.data, Gpu(0), bundle.model)) as runner:
             for size in self.batches:
                 batch = probe_images(bundle, size)
                 error = self.error(bundle, runner.run(batch))

@@ -45,7 +45,7 @@ def one_cpu_backend():
         raise UnavailableError("OpenVINO is left to its own tests.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitforge.engines.request.openvino_version", absent)
+        patch.setattr("vitforge.engines.openvino.backend.openvino_version", absent)
         yield
 
 

@@ -22,7 +22,7 @@ PIXELS = make_probes(SIZE, 11, 7)
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
     monkeypatch.setattr(
-        "vitforge.engines.request.openvino_version", openvino_runner.openvino_version
+        "vitforge.engines.openvino.backend.openvino_version", openvino_runner.openvino_version
     )
 
 

@@ -10,18 +10,20 @@ from tests.support.miniatures import SIZE, relative_error, small_swin, torch_log
 from vitforge import pipeline
 from vitforge.data.probes import make_probes
 from vitforge.engines.cuda.driver import Gpu
-from vitforge.engines.request import PLACES, target_here
+from vitforge.engines.table import BACKENDS, find_backend
 from vitforge.errors import EngineError, InputError, UnavailableError
-from vitforge.names import BACKENDS
 from vitforge.precisions import PRECISIONS
 
 IMAGES = make_probes(SIZE, 37, seed=5)
 ON_GPU = [
     pytest.param(
-        (backend, "cuda", precision, False), marks=pytest.mark.gpu, id=f"{backend}-{precision}"
+        (backend.name, "cuda", precision, False),
+        marks=pytest.mark.gpu,
+        id=f"{backend.name}-{precision}",
     )
     for backend in BACKENDS
-    for precision in PLACES.get((backend, "cuda"), ())
+    if backend.device == "cuda"
+    for precision in backend.precisions
 ]
 ENGINES = [
     pytest.param(("onnxruntime", "cpu", "fp32", False), id="cpu-fp32"),
@@ -34,7 +36,7 @@ ENGINES = [
 
 def built(bundle, backend, device, precision):
     try:
-        target_here(backend, device)
+        find_backend(backend, device).probe()
     except UnavailableError as error:
         pytest.skip(str(error))
     engine = {"backend": backend, "device": device, "precision": precision}

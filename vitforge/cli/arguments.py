@@ -1,15 +1,24 @@
 """The command line's grammar. An option that is not given is left to the function's default."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from vitforge import __version__
 from vitforge import options as defaults
-from vitforge.names import BACKENDS, Input, Output
+from vitforge.names import Input, Output
 from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 
 _MODEL = "a built-in name such as swin_tiny, a Hugging Face id, or a checkpoint file or folder"
+
+
+class _BackendNames:
+    """The choices of --backend, read only when needed: importing their table would slow --help."""
+
+    def __iter__(self) -> Iterator[str]:
+        from vitforge.engines.table import BACKEND_NAMES
+
+        return iter(BACKEND_NAMES)
 
 
 def make_parser() -> ArgumentParser:
@@ -30,7 +39,11 @@ def make_parser() -> ArgumentParser:
         ("bench", "time the engines", [_bundle, _engine, _bench]),
         ("predict", "classify images", [_bundle, _replicas, _predict]),
         ("serve", "answer HTTP requests, by the KServe v2 protocol", [_replicas, _serve]),
-        ("triton-repo", "write a Triton Inference Server model repository", [_bundle, _triton]),
+        (
+            "triton-repo",
+            "write a Triton Inference Server model repository",
+            [_bundle, _triton_repo],
+        ),
         ("report", "write the bundle's report.html", [_bundle, _report]),
         ("info", "show a bundle's engines and verdicts, or what this machine can run", [_info]),
     ):
@@ -51,14 +64,14 @@ def _device(parser: ArgumentParser, gpus: str = "N") -> None:
     parser.add_argument("--device", metavar=f"cpu|cuda[:{gpus}]")
 
 
-def _place(parser: ArgumentParser, gpus: str = "N") -> None:
-    parser.add_argument("--backend", choices=BACKENDS)
+def _backend_and_device(parser: ArgumentParser, gpus: str = "N") -> None:
+    parser.add_argument("--backend", choices=_BackendNames(), metavar="NAME", help="%(choices)s")
     _device(parser, gpus)
 
 
 def _engine(parser: ArgumentParser, gpus: str = "N") -> None:
     parser.add_argument("--precision", choices=PRECISIONS)
-    _place(parser, gpus)
+    _backend_and_device(parser, gpus)
 
 
 def _replicas(parser: ArgumentParser) -> None:
@@ -100,7 +113,7 @@ def _deploy(parser: ArgumentParser) -> None:
     parser.add_argument("--eval", metavar="DIR", help="judge on these")
     _labels(parser)
     _precisions(parser, PRECISIONS, DEFAULT_PRECISIONS)
-    _place(parser)
+    _backend_and_device(parser)
     _limit(parser, "--max-calibration-images", defaults.CALIBRATION_IMAGES)
     _limit(parser, "--max-eval-images", defaults.DEPLOY_EVAL_IMAGES)
     _budget(parser)
@@ -166,7 +179,9 @@ def _bench(parser: ArgumentParser) -> None:
     usual = ",".join(map(str, defaults.BENCH_BATCHES))
     parser.add_argument("--batch", type=_sizes, metavar="N[,N]", help=f"default: {usual}")
     parser.add_argument(
-        "--seconds", type=float, help=f"a figure (default: {defaults.BENCH_SECONDS})"
+        "--seconds",
+        type=float,
+        help=f"how long to time each batch size (default: {defaults.BENCH_SECONDS})",
     )
 
 
@@ -193,7 +208,7 @@ def _serve(parser: ArgumentParser) -> None:
         limits.add_argument(flag, type=int, metavar="N", help=f"default: {usual}")
 
 
-def _triton(parser: ArgumentParser) -> None:
+def _triton_repo(parser: ArgumentParser) -> None:
     parser.add_argument("repository", metavar="DIR")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: the best that has passed")
 

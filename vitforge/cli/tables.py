@@ -45,7 +45,7 @@ def show_summary(summary: Summary) -> None:
         (_cells(title, row) for title, row in titled),
     )
     for title, row in titled:
-        if row.status.endswith(("fail", "inconclusive")):
+        if row.verdict in ("fail", "inconclusive"):
             print(f"{title}: {row.reason}.")
     _explain([(t, r.report) for t, r in titled if r.report])
     for machine in dict.fromkeys(row.timing.machine for row in rows if row.timing):

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from vitforge import host
-from vitforge.bundle import Artifact, Target
+from vitforge.bundle import Artifact, Bundle, Target
+from vitforge.engines.runner import Runner
+from vitforge.engines.table import find_backend
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Engine:
     @property
     def name(self) -> str:
         return engine_name(self.artifact)
+
+    def open(self, bundle: Bundle) -> Runner:
+        """Load it, with no self-check."""
+        backend = find_backend(self.here.backend, self.here.device)
+        return backend.open(bundle, self.artifact, self.gpu_index)
 
 
 def engine_name(artifact: Artifact) -> str:

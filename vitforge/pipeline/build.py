@@ -3,21 +3,17 @@
 import logging
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from vitforge import __version__, graphs
+from vitforge import __version__
 from vitforge.bundle import Artifact, Bundle, Draft, ModelSpec, Target, open_bundle
 from vitforge.bundle.manifest import recipe_of
-from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.backend import Backend, BuiltEngine
 from vitforge.engines.engine import Engine
-from vitforge.engines.onnxruntime import build as cpu
-from vitforge.engines.openvino import build as openvino
-from vitforge.engines.request import DeviceKind, Request, load_fused, survey, target_here
-from vitforge.engines.tensorrt import build as tensorrt
+from vitforge.engines.request import Request, survey
 from vitforge.engines.tensorrt import trtexec as trtexec_program
-from vitforge.engines.tensorrt.library import load_tensorrt, version_of
+from vitforge.engines.tensorrt.backend import TensorRt
 from vitforge.errors import EngineError, InputError, UnavailableError
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
@@ -27,7 +23,6 @@ from vitforge.report.summary import Summary, summarise
 log = logging.getLogger(__name__)
 
 ENGINE_RECIPE = recipe_of("build", __version__)
-RUN_ONNX = ("onnxruntime", "openvino")
 
 
 def build(
@@ -52,15 +47,15 @@ def build(
         if program:
             errors: list[str] = []
             sources = _graphs(draft, request)
-            built = [
-                _with_trtexec(draft, graph, program, request.gpu_index)
-                for graph in track(sources, "Building", len(sources))
-            ]
+            built = []
+            for graph in track(sources, "Building", len(sources)):
+                plan, target = trtexec_program.build(program, draft, graph, request.gpu_index)
+                built.append(_add_engine(draft, graph, target, plan))
         else:
             built, errors = build_into(draft, request, reuse=False)
-        here = survey(request.places(), request.gpu_index).values()
+        here = survey(request.backends(), request.gpu_index).values()
         remade = _runnable(built, [t for t in here if isinstance(t, Target)], request)
-        _drop_rivals(draft, remade)
+        _drop_superseded(draft, remade)
         for engine in remade:
             with EngineUnderTest(draft, engine) as subject:
                 if fault := subject.find_fault():
@@ -97,10 +92,10 @@ def build_into(
     """Returns the engines, and the errors of those that failed: one does not stop the others."""
     sources = [g for g in _graphs(draft, request) if not precisions or g.precision in precisions]
     jobs = [
-        (graph, target)
-        for target in _build_targets(request, draft.model)
+        (backend, graph, target)
+        for backend, target in _build_targets(request, draft.model).items()
         for graph in sources
-        if (target.backend, target.device) in Request(graph.precision).places()
+        if graph.precision in backend.precisions
     ]
     if not jobs:
         raise UnavailableError(
@@ -108,10 +103,13 @@ def build_into(
             "int8 engines. Install tensorrt-rtx to build the others without a GPU."
         )
     built, errors = [], []
-    for graph, target in track(jobs, "Building engines", len(jobs)):
-        held = reuse and draft.reusable("engine", graph.precision, ENGINE_RECIPE, target)
+    for backend, graph, target in track(jobs, "Building engines", len(jobs)):
+        if reuse and (held := draft.reusable("engine", graph.precision, ENGINE_RECIPE, target)):
+            built.append(held)
+            continue
         try:
-            built.append(held or _build_engine(draft, graph, target, request.gpu_index))
+            engine = backend.build(draft, graph, request.gpu_index)
+            built.append(_add_engine(draft, graph, target, engine))
         except (EngineError, UnavailableError) as error:
             errors.append(f"{target.backend} {target.device} {graph.precision}: {error}")
     if not built:
@@ -126,19 +124,18 @@ def _graphs(bundle: Bundle, request: Request) -> list[Artifact]:
 
 
 def _trtexec_request(precision: str | None, backend: str | None, device: str | None) -> Request:
-    if backend not in (None, "tensorrt"):
+    if backend not in (None, TensorRt.name):
         raise InputError(f"trtexec builds for the tensorrt backend, not {backend}. Drop --backend.")
-    return Request(precision, "tensorrt", device)
+    return Request(precision, TensorRt.name, device)
 
 
-def _build_targets(request: Request, model: ModelSpec) -> list[Target]:
-    targets, refusals = [], []
-    for backend, kind in request.places():
-        if backend == "fused" and (model.input, model.output) != ("uint8", "logits"):
-            refusals.append("The fused backend takes uint8 and gives logits. Use another backend.")
-            continue
+def _build_targets(request: Request, model: ModelSpec) -> dict[Backend, Target]:
+    """The backends that can build `model` here. Refusals are an error only if all refuse."""
+    targets, refusals = {}, []
+    for backend in request.backends():
         try:
-            targets.append(_build_target(backend, kind, request.gpu_index))
+            backend.supports(model)
+            targets[backend] = backend.build_target(request.gpu_index)
         except UnavailableError as error:
             refusals.append(str(error))
     if not targets:
@@ -146,75 +143,16 @@ def _build_targets(request: Request, model: ModelSpec) -> list[Target]:
     return targets
 
 
-def _build_target(backend: str, kind: DeviceKind, gpu_index: int) -> Target:
-    """As wide as the engine's validity: RTX compiles for the GPU on loading, and ONNX is ONNX."""
-    if backend == "tensorrt-rtx":
-        return Target(backend, kind, version=version_of(load_tensorrt(backend)))
-    here = target_here(backend, kind, gpu_index)
-    return Target(backend, kind) if backend in RUN_ONNX else here
-
-
-def _build_engine(draft: Draft, graph: Artifact, target: Target, gpu_index: int) -> Artifact:
-    if target.backend == "fused":
-        tuning = load_fused().build_engine(draft, graph, gpu_index)
-        return _add_engine(draft, graph, target, tuning, "json")
-    data = _self_contained(draft, graph)
-    if target.backend not in RUN_ONNX:
-        with _building_on(target, gpu_index):
-            trt = load_tensorrt(target.backend)
-            plan = tensorrt.build_plan(trt, data, draft.model, _timing_cache(draft, target))
-        return _add_plan(draft, graph, target, plan)
-    if (target.backend, graph.precision) == ("onnxruntime", "int8"):
-        return _add_engine(draft, graph, target, cpu.int8_engine(data), "onnx")
-    if target.backend == "openvino" and (rewritten := openvino.tokens_as_rows(data)):
-        return _add_engine(draft, graph, target, rewritten, "onnx")
-    return draft.add_as_engine(graph, target, ENGINE_RECIPE)
-
-
-def _with_trtexec(draft: Draft, graph: Artifact, program: str, gpu_index: int) -> Artifact:
-    # trtexec's own version is known only once it has run, and it discards a cache that is foreign.
-    caches = [artifact for artifact in draft.manifest.artifacts if artifact.kind == "tuning"]
-    cache = _timing_cache(draft, caches[-1].target) if caches else b""
-    data = _self_contained(draft, graph)
-    plan, target = trtexec_program.build_plan(program, data, draft.model, gpu_index, cache)
-    return _add_plan(draft, graph, target, plan)
-
-
-def _self_contained(bundle: Bundle, graph: Artifact) -> bytes:
-    data = bundle.read(graph)
-    graphs.parse(data)  # refuses side files, which a backend would look for anywhere
-    return data
-
-
-@contextmanager
-def _building_on(target: Target, gpu_index: int) -> Iterator[None]:
-    if target.hardware is None:
-        yield
-    else:
-        with closing(Gpu(gpu_index)) as gpu, gpu.current():
-            yield
-
-
-def _timing_cache(bundle: Bundle, target: Target | None) -> bytes:
-    cache = bundle.manifest.find("tuning", None, target)
-    return bundle.read(cache) if cache and bundle.is_intact(cache) else b""
-
-
-def _add_plan(draft: Draft, graph: Artifact, target: Target, plan: tensorrt.Plan) -> Artifact:
-    if plan.timing_cache:
-        draft.add("tuning", f"{_stem(target)}.cache", plan.timing_cache, [], target=target)
-    return _add_engine(draft, graph, target, plan.engine, "plan")
-
-
-def _add_engine(
-    draft: Draft, graph: Artifact, target: Target, data: bytes, suffix: str
-) -> Artifact:
-    file = f"{_stem(target)}-{graph.precision}.{suffix}"
+def _add_engine(draft: Draft, graph: Artifact, target: Target, engine: BuiltEngine) -> Artifact:
+    if engine.tuning:
+        draft.add("tuning", f"{_stem(target)}.cache", engine.tuning, [], target=target)
+    if engine.data is None:
+        return draft.add_as_engine(graph, target, ENGINE_RECIPE)
     return draft.add(
         "engine",
-        file,
-        data,
-        [graph],
+        f"{_stem(target)}-{graph.precision}.{engine.suffix}",
+        engine.data,
+        [graph, *engine.sources],
         precision=graph.precision,
         target=target,
         recipe=ENGINE_RECIPE,
@@ -235,9 +173,9 @@ def _runnable(built: list[Artifact], here: list[Target], request: Request) -> li
     ]
 
 
-def _drop_rivals(draft: Draft, remade: list[Engine]) -> None:
-    """An engine listed under a wider target would still be loaded in place of the remade one."""
-    rivals = [
+def _drop_superseded(draft: Draft, remade: list[Engine]) -> None:
+    """Remove other engines that also fit this machine, or they might load in place of the new."""
+    superseded = [
         other
         for engine in remade
         for other in draft.manifest.engines
@@ -247,5 +185,5 @@ def _drop_rivals(draft: Draft, remade: list[Engine]) -> None:
         and other.target.admits(engine.here)
     ]
     draft.manifest = draft.manifest.keeping(
-        [a for a in draft.manifest.artifacts if a not in rivals]
+        [a for a in draft.manifest.artifacts if a not in superseded]
     )

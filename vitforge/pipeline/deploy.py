@@ -72,7 +72,7 @@ def deploy(
         if request.device == "cpu":
             raise InputError("--gpu-decode needs a GPU. Drop it, or --device cpu.")
     if request != Request():
-        found = survey(request.places(), request.gpu_index).values()
+        found = survey(request.backends(), request.gpu_index).values()
         if all(isinstance(here, Exception) for here in found):
             raise next(here for here in found if isinstance(here, Exception))
 

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from vitforge.bundle import Draft, SelfCheck
 from vitforge.engines.engine import Engine
-from vitforge.engines.request import open_runner
 from vitforge.engines.runner import Runner
 from vitforge.errors import EngineError
 from vitforge.verify.self_check import build_batches, read_probes
@@ -19,8 +18,7 @@ class EngineUnderTest:
 
     @cached_property
     def runner(self) -> Runner:
-        engine = self.engine
-        return open_runner(self.draft, engine.artifact, engine.here, engine.gpu_index)
+        return self.engine.open(self.draft)
 
     def find_fault(self) -> str | None:
         """Self-check the engine, unless it is known to work here, and record the outcome."""

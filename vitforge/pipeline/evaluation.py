@@ -13,7 +13,7 @@ from vitforge.data.decoding import encoded, read_file
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages, LoadedImage
 from vitforge.engines.onnxruntime import simulation
-from vitforge.engines.request import target_here
+from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.runner import Batch, Runner
 from vitforge.pipeline.calibrate import calibration_fingerprints
 from vitforge.pipeline.engine_under_test import EngineUnderTest
@@ -77,7 +77,7 @@ class Evaluation:
         return self._judge(engine, target, VaryingBatches(server), server.url)
 
     def simulate(self, precision: str) -> ParityReport:
-        graph, here = self._draft.require("graph", precision), target_here("onnxruntime", "cpu")
+        graph, here = self._draft.require("graph", precision), OnnxRuntimeCpu().probe()
         if known := self._known(graph, here):
             return known
         with closing(simulation.simulate(self._draft, graph)) as runner:

@@ -8,11 +8,12 @@ import numpy as np
 import safetensors.numpy
 
 from vitforge import __version__, graphs, host
-from vitforge.bundle import Draft, Target
+from vitforge.bundle import Draft
 from vitforge.bundle.manifest import recipe_of
 from vitforge.bundle.probes import probe_images
 from vitforge.bundle.writing import check_output_folder
 from vitforge.data.probes import make_probes
+from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.onnxruntime.runner import open_session, run_session
 from vitforge.engines.runner import Logits
 from vitforge.errors import WrongResultError
@@ -78,7 +79,7 @@ def export_into(draft: Draft, source: "Source") -> None:
         add_graph(draft, "fp32", graphs.serialise(graph), [weights], RECIPE)
         fp32 = draft.require("graph", "fp32")
         add_graph(draft, "fp16", graphs.serialise(to_fp16(graph)), [fp32], RECIPE)
-        draft.add_as_engine(fp32, Target("onnxruntime", "cpu"), ENGINE_RECIPE)
+        draft.add_as_engine(fp32, OnnxRuntimeCpu().build_target(), ENGINE_RECIPE)
     if not is_current or source.live is not None:
         _check_against_pytorch(draft, source)
 

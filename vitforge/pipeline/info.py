@@ -24,7 +24,12 @@ def describe_machine(device: str | None = None) -> dict[str, Any]:
         "can_export": importlib.util.find_spec("torch") is not None,
         "can_build_without_gpu": importlib.util.find_spec("tensorrt_rtx") is not None,
         "backends": [
-            {"backend": b, "device": d, "can_run": isinstance(here, Target), "detail": str(here)}
-            for (b, d), here in survey(request.places(), request.gpu_index).items()
+            {
+                "backend": b.name,
+                "device": b.device,
+                "can_run": isinstance(here, Target),
+                "detail": str(here),
+            }
+            for b, here in survey(request.backends(), request.gpu_index).items()
         ],
     }

@@ -71,7 +71,9 @@ def parity(
 def _of_engines(
     evaluation: Evaluation, draft: Draft, request: Request, simulate: bool
 ) -> list[ParityReport]:
-    is_gpu_only = request in (Request("fp16"), Request("fp8"))
+    is_gpu_only = request == Request(request.precision) and all(
+        backend.device == "cuda" for backend in request.backends()
+    )
     if simulate or (is_gpu_only and not runnable_engines(draft, request)):
         held = [p for p in SIMULATED if draft.manifest.find("graph", p)]
         return [

@@ -7,6 +7,7 @@ from pathlib import Path
 from vitforge.bundle import open_bundle
 from vitforge.bundle.reading import served_name
 from vitforge.engines.request import Request
+from vitforge.engines.tensorrt.backend import TensorRt
 from vitforge.errors import InputError, WrongResultError
 from vitforge.precisions import PRECISIONS
 from vitforge.report.summary import Row, Summary, summarise
@@ -54,22 +55,26 @@ def triton_repo(
 
 
 def _rows(summary: Summary, precision: str) -> list[Row]:
-    """What bears on Triton's engine: the graph in simulation, and what TensorRT made of it."""
-    names = (f"{precision}.onnx", f"tensorrt cuda {precision}")
-    return [row for row in summary.engines if row.engine in names]
+    """The evidence about the engine that the server will build: simulations, and TensorRT runs."""
+    return [
+        row
+        for row in summary.engines
+        if row.precision == precision
+        and (row.is_simulated or (row.ran_on and row.ran_on.backend == TensorRt.name))
+    ]
 
 
 def _has_failed(summary: Summary, precision: str) -> bool:
-    return any(row.status.endswith("fail") for row in _rows(summary, precision))
+    return any(row.verdict == "fail" for row in _rows(summary, precision))
 
 
 def _best_precision(summary: Summary) -> tuple[str, str]:
     rows = [row for p in PRECISIONS if not _has_failed(summary, p) for row in _rows(summary, p)]
     if timed := [
-        (r.timing.images_per_second, r.precision) for r in rows if r.timing and r.status == "pass"
+        (r.timing.images_per_second, r.precision) for r in rows if r.timing and r.verdict == "pass"
     ]:
         return max(timed)[1], "the fastest that passed parity in TensorRT"
-    if any(row.precision == "fp16" and row.status.endswith("pass") for row in rows):
+    if any(row.precision == "fp16" and row.verdict == "pass" for row in rows):
         return "fp16", "its graph passed parity, and no TensorRT engine has been timed"
     return "fp32", "FP16 has not passed parity, and no TensorRT engine has been timed"
 

@@ -18,8 +18,9 @@ from vitforge.verify.benchmark import WITH_COPIES
 class Row:
     """An engine on one kind of device that has run it (`ran_on`), or a simulated graph.
 
-    `status` is a verdict, `simulated <verdict>`, `self-checked` (no parity run yet) or
-    `built, unverified` (never run). `timing` is its fastest, with copies.
+    `status` is for display: a verdict, `simulated <verdict>`, `self-checked` (no parity run yet)
+    or `built, unverified` (never run). Code should read `verdict`, which is None for the last two.
+    `timing` is its fastest, with copies.
     """
 
     engine: str
@@ -32,6 +33,11 @@ class Row:
     report: ParityReport | None = None
     timing: Timing | None = None
     is_default: bool = False
+    verdict: Verdict | None = None
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.report is not None and self.report.simulated
 
 
 @dataclass(frozen=True)
@@ -102,9 +108,11 @@ def _engine_rows(
     for check in checks:
         report = manifest.report(engine, check.target)
         timings = [t for t in manifest.timings_of(engine, check.target) if t.scope == WITH_COPIES]
+        verdict = manifest.verdict(engine, check.target)
         yield Row(
             *identity,
-            status=manifest.verdict(engine, check.target) or "self-checked",
+            verdict=verdict,
+            status=verdict or "self-checked",
             reason=check.fault or (report.reason if report else "parity has not been run"),
             ran_on=check.target,
             report=report,
@@ -114,7 +122,15 @@ def _engine_rows(
     decoded = (r for r in manifest.verdicts if is_gpu_decoded(r) and r.engine == engine.sha256)
     for target in dict.fromkeys(report.target for report in decoded):
         if report := manifest.report(engine, target):
-            yield Row(report.name, *identity[1:], report.verdict, report.reason, target, report)
+            yield Row(
+                report.name,
+                *identity[1:],
+                report.verdict,
+                report.reason,
+                target,
+                report,
+                verdict=report.verdict,
+            )
 
 
 def _simulated_rows(bundle: Bundle, graph: Artifact) -> Iterator[Row]:
@@ -124,4 +140,11 @@ def _simulated_rows(bundle: Bundle, graph: Artifact) -> Iterator[Row]:
     ):
         if report := bundle.manifest.report(graph, target):
             identity = (graph.file, report.precision, graph.file, graph.size)
-            yield Row(*identity, f"simulated {report.verdict}", report.reason, target, report)
+            yield Row(
+                *identity,
+                f"simulated {report.verdict}",
+                report.reason,
+                target,
+                report,
+                verdict=report.verdict,
+            )

@@ -2,7 +2,7 @@
 
 from vitforge.bundle import Bundle, Target
 from vitforge.engines.engine import Engine
-from vitforge.engines.request import PLACES, Request, open_runner, survey
+from vitforge.engines.request import Request, survey
 from vitforge.engines.runner import Runner
 from vitforge.errors import UnavailableError, WrongResultError
 from vitforge.verify.benchmark import WITH_COPIES
@@ -13,27 +13,27 @@ def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
     """The engines that fit `request` and this machine, usually fastest first.
 
     A backend that is ready here, but whose engines were all built for another GPU or version, is
-    an error: passing over it would hand the user a slower engine without a word.
+    an error: skipping it would silently give the user a slower engine.
     """
     held = {
-        place: [
+        backend: [
             artifact
-            for precision in PLACES[place]
+            for precision in backend.precisions
             for artifact in bundle.manifest.engines
             if artifact.target
-            and (artifact.target.backend, artifact.target.device) == place
+            and (artifact.target.backend, artifact.target.device) == (backend.name, backend.device)
             and artifact.precision == precision
             and request.precision in (None, precision)
         ]
-        for place in request.places()
+        for backend in request.backends()
     }
     engines = []
-    for place, here in survey([p for p in held if held[p]], request.gpu_index).items():
+    for backend, here in survey([b for b in held if held[b]], request.gpu_index).items():
         if isinstance(here, Target):
-            fitting = [a for a in held[place] if a.target and a.target.admits(here)]
+            fitting = [a for a in held[backend] if a.target and a.target.admits(here)]
             if not fitting:
                 raise UnavailableError(
-                    f"{held[place][0].file} was built for {held[place][0].target}, but this is "
+                    f"{held[backend][0].file} was built for {held[backend][0].target}, but this is "
                     f"{here}. Rebuild it with {bundle.command('build', '--backend', here.backend)}."
                 )
             engines += [Engine(artifact, here, request.gpu_index) for artifact in fitting]
@@ -43,7 +43,7 @@ def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
 def require_engines(bundle: Bundle, request: Request) -> list[Engine]:
     if engines := runnable_engines(bundle, request):
         return engines
-    found = list(survey(request.places(), request.gpu_index).values())
+    found = list(survey(request.backends(), request.gpu_index).values())
     reasons = dict.fromkeys(str(here) for here in found if not isinstance(here, Target))
     remedy = f"Build one with {bundle.command('build')}."
     if not any(isinstance(here, Target) for here in found):
@@ -86,7 +86,7 @@ def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
 
 def open_engine(bundle: Bundle, engine: Engine) -> Runner:
     """Open `engine`, and check it on the probes unless it is known to work on this device."""
-    runner = open_runner(bundle, engine.artifact, engine.here, engine.gpu_index)
+    runner = engine.open(bundle)
     check = bundle.manifest.self_check(engine.artifact, engine.here)
     if check and not check.fault:
         return runner

@@ -3,19 +3,13 @@
 Networks are strongly typed, so the graph alone sets the precision.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
-from vitforge.bundle import ModelSpec
+from vitforge.bundle import Bundle, ModelSpec, Target
+from vitforge.engines.backend import BuiltEngine
 from vitforge.engines.tensorrt.library import is_rtx, logger_for
 from vitforge.errors import EngineError
 from vitforge.names import INPUT
-
-
-@dataclass(frozen=True)
-class Plan:
-    engine: bytes
-    timing_cache: bytes | None
 
 
 def batch_profile(model: ModelSpec) -> list[tuple[int, ...]]:
@@ -23,7 +17,7 @@ def batch_profile(model: ModelSpec) -> list[tuple[int, ...]]:
     return [model.input_shape(batch) for batch in (1, model.max_batch, model.max_batch)]
 
 
-def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b"") -> Plan:
+def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b"") -> BuiltEngine:
     """`tensorrt` times kernels on the current GPU; `tensorrt_rtx` needs no GPU or cache."""
     logger = logger_for(trt)
     builder = trt.Builder(logger)
@@ -49,4 +43,12 @@ def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b
         raise EngineError(
             f"{trt.__name__} {trt.__version__} could not build the engine:\n{logger.take_errors()}"
         )
-    return Plan(bytes(engine), None if cache is None else bytes(cache.serialize()))
+    return BuiltEngine(
+        bytes(engine), "plan", tuning=None if cache is None else bytes(cache.serialize())
+    )
+
+
+def stored_timing_cache(bundle: Bundle, target: Target | None) -> bytes:
+    """The kernel timings of an earlier build for `target`, or nothing."""
+    cache = bundle.manifest.find("tuning", None, target)
+    return bundle.read(cache) if cache and bundle.is_intact(cache) else b""

@@ -9,19 +9,24 @@ from vitforge.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
-_INSTALL_TENSORRT = "Install NVIDIA TensorRT 10.3 or later: `pip install tensorrt`."
+_OLDEST = (10, 3)
 
 
 def is_rtx(trt: Any) -> bool:
     return trt.__name__ == "tensorrt_rtx"
 
 
-def load_tensorrt(backend: str) -> Any:
-    remedy = _INSTALL_TENSORRT if backend == "tensorrt" else host.install_extra(backend)
-    trt = host.require(backend.replace("-", "_"), f"The {backend} backend", remedy)
-    if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 3):
+def load_tensorrt() -> Any:
+    remedy = "Install NVIDIA TensorRT 10.3 or later: `pip install tensorrt`."
+    trt = host.require("tensorrt", "The tensorrt backend", remedy)
+    if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
         raise UnavailableError(f"TensorRT {trt.__version__} is too old. {remedy}")
     return trt
+
+
+def load_tensorrt_rtx() -> Any:
+    remedy = host.install_extra("tensorrt-rtx")
+    return host.require("tensorrt_rtx", "The tensorrt-rtx backend", remedy)
 
 
 def version_of(trt: Any) -> str:

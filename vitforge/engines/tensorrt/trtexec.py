@@ -7,8 +7,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from vitforge.bundle import ModelSpec, Target
-from vitforge.engines.tensorrt.build import Plan, batch_profile
+from vitforge.bundle import Artifact, Bundle, ModelSpec, Target
+from vitforge.engines.backend import BuiltEngine
+from vitforge.engines.onnx_source import read_graph
+from vitforge.engines.tensorrt.backend import TensorRt
+from vitforge.engines.tensorrt.build import batch_profile, stored_timing_cache
 from vitforge.errors import EngineError, UnavailableError
 from vitforge.names import INPUT
 
@@ -45,7 +48,7 @@ def command(
 
 def build_plan(
     trtexec: str, graph: bytes, model: ModelSpec, gpu_index: int, timing_cache: bytes = b""
-) -> tuple[Plan, Target]:
+) -> tuple[BuiltEngine, Target]:
     """The target is the GPU and version that trtexec reports, which need not be Python's."""
     with tempfile.TemporaryDirectory(prefix="vitforge-") as folder:
         source, engine, cache = (Path(folder, n) for n in ("graph.onnx", "engine.plan", "cache"))
@@ -71,5 +74,17 @@ def build_plan(
                 f"{trtexec} did not report its GPU and TensorRT version, so its engine cannot be "
                 "matched to a machine. Use the trtexec of TensorRT 10 or 11."
             )
-        plan = Plan(engine.read_bytes(), cache.read_bytes() if cache.exists() else None)
-    return plan, Target("tensorrt", "cuda", gpu[1].strip(), version[1])
+        plan = BuiltEngine(
+            engine.read_bytes(), "plan", tuning=cache.read_bytes() if cache.exists() else None
+        )
+    return plan, Target(TensorRt.name, TensorRt.device, gpu[1].strip(), version[1])
+
+
+def build(
+    trtexec: str, bundle: Bundle, graph: Artifact, gpu_index: int
+) -> tuple[BuiltEngine, Target]:
+    # trtexec's version is known only once it has run, so it is given the newest timing cache.
+    # It discards one that is from another GPU or version.
+    caches = [artifact for artifact in bundle.manifest.artifacts if artifact.kind == "tuning"]
+    cache = stored_timing_cache(bundle, caches[-1].target) if caches else b""
+    return build_plan(trtexec, read_graph(bundle, graph), bundle.model, gpu_index, cache)

@@ -38,11 +38,11 @@ class Cluster:
     def __init__(self, ray: Any, choice: Choice) -> None:
         self._ray, self._choice = ray, choice
         nodes = [n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
-        places = {kind for _, kind in Request(*choice[1:]).places()}
-        on_gpus = "cuda" in places and any(node.get("GPU") for node in nodes)
+        devices = {backend.device for backend in Request(*choice[1:]).backends()}
+        on_gpus = "cuda" in devices and any(node.get("GPU") for node in nodes)
         if on_gpus:
             nodes = [node for node in nodes if node.get("GPU")]
-        if not nodes or not (on_gpus or "cpu" in places):
+        if not nodes or not (on_gpus or "cpu" in devices):
             raise UnavailableError(
                 "The Ray cluster has no node for this engine. Start its workers."
             )

@@ -1,0 +1,1 @@
+"""vitforge's own fused kernels."""

@@ -50,7 +50,7 @@ def prepare(name: str, options: argparse.Namespace) -> Bundle:
 def section(bundle: Bundle, options: argparse.Namespace) -> str:
     model, is_trained = bundle.model, not bundle.model.random_weights
     limit, labels = (None, options.labels) if is_trained else (IMAGES_FOR_RANDOM_WEIGHTS, None)
-    sample = sample_images(options.eval or options.images, limit, model.classes, labels)
+    sample = sample_images(options.eval or options.images, limit, model, labels)
     images = list(DistinctImages(sample, model.preprocess))
     images = images[: len(images) // BATCHES[-1] * BATCHES[-1]]  # another shape would recompile
     pixels = np.stack([image.pixels for image in images])

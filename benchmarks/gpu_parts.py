@@ -23,6 +23,7 @@ from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.table import BACKENDS, find_backend
+from vitforge.names import OUTPUT
 from vitforge.pipeline.info import describe_machine
 from vitforge.precisions import CALIBRATED
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
@@ -214,7 +215,7 @@ class ModelParts:
         with closing(open_tensorrt(trt, plan.data, Gpu(0), bundle.model)) as runner:
             for size in self.batches:
                 batch = probe_images(bundle, size)
-                error = self.error(bundle, runner.run(batch))
+                error = self.error(bundle, runner.run(batch)[OUTPUT])
                 timings += self.rows(size, time_runner(runner, batch, size, self.options.seconds))
         return {"probe_logit_error": error, "timings": timings}
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vitforge.data.preprocess import Preprocess
     from vitforge.pipeline.deploy import deploy
-    from vitforge.runtime.classifier import Classifier, Prediction, load
+    from vitforge.runtime.classifier import Classifier, load
     from vitforge.service.offline.job import predict
     from vitforge.service.online.server import serve
+    from vitforge.tasks.results import Prediction
 
 __version__ = "0.1.0"
 __all__ = ["Classifier", "Prediction", "Preprocess", "deploy", "load", "predict", "serve"]

@@ -19,9 +19,9 @@ from tests.support.miniatures import (
 from vitforge import pipeline
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
-from vitforge.precisions import PRECISIONS
-from vitforge.verify.gate import Counts
-from vitforge.verify.parity import count
+from vitforge.precisions import FP16
+from vitforge.tasks.features import Features
+from vitforge.verify.gate import Comparison
 
 SMALL = {"embed_dim": 16, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 4, 8), "img_size": (232, 264)}
 TIMM = {"swin_tiny_patch4_window7_224": SMALL, "pvt_v2_b0": {}}
@@ -83,19 +83,16 @@ def test_pyramid_goes_through_every_stage(no_gpu, tmp_path, family, images, cali
         ("int8", "inconclusive"),
     ]
     assert all(r.agreement is None and r.logit_error < 0.06 for r in reports)
+    assert {(r.top1, r.flips, r.tied_flips) for r in reports} == {(None, None, None)}
 
 
 def test_small_map_cannot_hide_behind_a_large_one():
-    counts = Counts(squared_error=[0.0, 0.0], squared_reference=[0.0, 0.0])
-    count(
-        counts,
-        np.float32([[1000, 2]]),
-        np.float32([[1000, 1]]),
-        np.array([-1]),
-        PRECISIONS["fp16"].gate,
-        [1, 1],
+    comparison = Comparison(Features().metrics(None, FP16.gate))
+    large = {"stride4": np.float32([[1000]])}
+    comparison.add(
+        [None], large | {"stride8": np.float32([[2]])}, large | {"stride8": np.float32([[1]])}
     )
-    assert counts.logit_error == 1
+    assert comparison.logit_error == 1
 
 
 def test_float_input_takes_the_conventional_batch(tmp_path):

@@ -66,7 +66,7 @@ def test_file_to_logits_equals_timm(summary, sample_data):
     bundle = open_bundle(summary.bundle)
     pixels = np.stack([bundle.model.preprocess(path) for path in paths])
     in_torch = TorchRunner(source_model(bundle), bundle.model.preprocess)
-    np.testing.assert_allclose(in_torch.run(pixels), expected, atol=1e-4)
+    np.testing.assert_allclose(in_torch.run(pixels)["logits"], expected, atol=1e-4)
     np.testing.assert_allclose(
         vitforge.load(summary.bundle, "fp32").logits(pixels), expected, atol=1e-4
     )
@@ -91,7 +91,7 @@ def test_even_the_int8_gate_fails_a_wrong_shift_mask(summary, sample_data):
         PRECISIONS["int8"].gate,
         bundle.model,
     )
-    assert judge(counts, PRECISIONS["int8"].gate, 1000, random_weights=False).verdict == "fail"
+    assert judge(counts, PRECISIONS["int8"].gate, random_weights=False).verdict == "fail"
 
 
 def test_transformers_model_from_file_to_logits(sample_data, tmp_path):

@@ -56,7 +56,9 @@ def traced(model):
 
 def onnx_logits(graph, images, as_written=False):
     data = graph if isinstance(graph, bytes) else graphs.serialise(graph)
-    return run_session(open_session(data, 2, as_written=as_written), np.ascontiguousarray(images))
+    return run_session(open_session(data, 2, as_written=as_written), np.ascontiguousarray(images))[
+        "logits"
+    ]
 
 
 def relative_error(logits, expected):

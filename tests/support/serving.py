@@ -57,7 +57,7 @@ def stalled(classifier):
     """The engine takes no batch until the block ends."""
     replica, gate = classifier.replicas[0], threading.Event()
     runner = replica._runner
-    replica._runner = SimpleNamespace(run=lambda batch: gate.wait(60) and runner.run(batch))
+    replica._runner = SimpleNamespace(run=lambda *call: gate.wait(60) and runner.run(*call))
     try:
         yield
     finally:

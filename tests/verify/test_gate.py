@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.miniatures import SIZE, small_swin
+from vitforge.data.classes import Classes
 from vitforge.data.loading import LoadedImage
 from vitforge.data.preprocess import Preprocess
 from vitforge.data.probes import make_probes
@@ -13,8 +14,9 @@ from vitforge.models.loading.sources import resolve
 from vitforge.models.reference import TorchRunner
 from vitforge.options import ExportOptions
 from vitforge.precisions import PRECISIONS
-from vitforge.verify.gate import Counts, judge, wilson_lower
-from vitforge.verify.parity import CachingRunner, compare, count
+from vitforge.tasks.classification import TopOneMetrics, wilson_lower
+from vitforge.verify.gate import Comparison, judge
+from vitforge.verify.parity import CachingRunner, compare
 from vitforge.verify.self_check import Probes
 
 PREPROCESS = Preprocess(SIZE, SIZE)
@@ -30,9 +32,9 @@ class Altered:
             0,
         )
 
-    def run(self, batch):
+    def run(self, batch, crowded=False):
         self.calls += 1
-        return self.alter(self.inner.run(batch))
+        return {"logits": self.alter(self.inner.run(batch)["logits"])}
 
 
 def faithful():
@@ -42,12 +44,14 @@ def faithful():
 def verdict(runner, precision, reference=None):
     images = [LoadedImage(pixels, None, str(n), Path(str(n))) for n, pixels in enumerate(PIXELS)]
     counts = compare(runner, reference or faithful(), images, PRECISIONS[precision].gate, SPEC)
-    return judge(counts, PRECISIONS[precision].gate, 10, random_weights=False).verdict
+    return judge(counts, PRECISIONS[precision].gate, random_weights=False).verdict
 
 
 def judged(precision="int8", random_weights=False, error=0.0, **counts):
-    filled = Counts(squared_error=[error**2], squared_reference=[1.0], **counts)
-    return judge(filled, PRECISIONS[precision].gate, 1000, random_weights)
+    gate = PRECISIONS[precision].gate
+    metrics = TopOneMetrics(Classes.numbered(1000).names, gate, **counts)
+    sums = {"squared_error": {"logits": error**2}, "squared_reference": {"logits": 1.0}}
+    return judge(Comparison(metrics, metrics.images, **sums), gate, random_weights)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -118,22 +122,21 @@ def test_reference_near_chance_is_a_label_mismatch():
 @pytest.mark.parametrize(("precision", "tied"), [("fp16", 1), ("fp32", 0), ("int8", 0)])
 def test_only_flips_within_rounding_are_excused(precision, tied):
     expected = np.float32([[8.004, 8.0, 0], [8.1, 8.0, 0]])
-    counts = Counts()
-    count(
-        counts, expected[:, [1, 0, 2]], expected, np.array([0, 0]), PRECISIONS[precision].gate, [3]
-    )
+    counts = TopOneMetrics("abc", PRECISIONS[precision].gate)
+    images = [LoadedImage(PIXELS[n], 0, str(n), Path(str(n))) for n in range(2)]
+    counts.add(images, {"logits": expected[:, [1, 0, 2]]}, {"logits": expected})
     assert (counts.tied_flips, counts.flips, counts.lost) == (tied, 2 - tied, 2 - tied)
 
 
 def test_reference_runs_once_for_each_batch():
     reference = CachingRunner(inner := faithful())
-    first = [reference.run(batch) for batch in (PIXELS[:2], PIXELS[2:5])]
-    assert np.array_equal(reference.run(PIXELS[:2]), first[0])
-    assert np.array_equal(reference.run(PIXELS[2:5]), first[1])
+    first = [reference.run(batch)["logits"] for batch in (PIXELS[:2], PIXELS[2:5])]
+    assert np.array_equal(reference.run(PIXELS[:2])["logits"], first[0])
+    assert np.array_equal(reference.run(PIXELS[2:5])["logits"], first[1])
     assert inner.calls == 2
 
 
 def test_self_check_sees_mixed_rows_however_wide_its_tolerance():
-    probes = Probes(PIXELS[:8], faithful().run(PIXELS[:8]), tolerance=10.0)
+    probes = Probes(PIXELS[:8], faithful().run(PIXELS[:8])["logits"], tolerance=10.0)
     assert probes.find_fault(faithful(), [1, 2, 20]) is None
-    assert "at batch 2" in probes.find_fault(Altered(lambda logits: logits[::-1]), [1, 2])
+    assert "at batch 2" in probes.find_fault(Altered(lambda logits: logits[::-1]), [1, 2]).reason

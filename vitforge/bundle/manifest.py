@@ -40,6 +40,10 @@ class Manifest:
     def self_check(self, engine: Artifact, here: Target) -> SelfCheck | None:
         return next((c for c in self.self_checks if _about(c, engine, here)), None)
 
+    def has_passed_self_check(self, engine: Artifact, here: Target) -> bool:
+        check = self.self_check(engine, here)
+        return check is not None and not check.fault
+
     def timings_of(self, engine: Artifact, here: Target) -> list[Timing]:
         return [timing for timing in self.timings if _about(timing, engine, here)]
 

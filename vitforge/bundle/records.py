@@ -40,12 +40,6 @@ class ModelSpec:
         height, width = self.preprocess.size
         return (batch, height, width, 3) if self.input == "uint8" else (batch, 3, height, width)
 
-    def split_outputs(self, rows: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
-        """A runner's [N, values] as the graph's named outputs."""
-        parts = np.split(rows, np.cumsum(self.output_widths)[:-1], axis=1)
-        named = zip(self.output_shapes.items(), parts, strict=True)
-        return {name: part.reshape(len(part), *shape) for (name, shape), part in named}
-
     def as_input(self, pixels: Pixels) -> NDArray[Any]:
         """uint8 [N, H, W, 3] as the engines take it."""
         return pixels if self.input == "uint8" else self.preprocess.normalise(pixels)
@@ -101,7 +95,10 @@ class SelfCheck:
 
 @dataclass(frozen=True)
 class ParityReport:
-    """One engine, or one simulated graph, against a reference. Figures are fractions."""
+    """One engine, or one simulated graph, against a reference.
+
+    Figures are fractions. Those that the task does not have, or that were not measured, are None.
+    """
 
     engine: str
     target: Target
@@ -117,8 +114,8 @@ class ParityReport:
     top1: float | None
     reference_top1: float | None
     logit_error: float | None
-    flips: int
-    tied_flips: int
+    flips: int | None
+    tied_flips: int | None
     more_images: int | None = None
     calibration_images: int = 0
     unreadable_images: int = 0

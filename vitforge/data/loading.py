@@ -1,17 +1,15 @@
-"""Decode and preprocess many images in parallel, in order and in bounded memory."""
+"""Load a sample's images for calibration and parity."""
 
 import hashlib
 import logging
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from vitforge import host
-from vitforge.data.decoding import ImageInput
+from vitforge.data.decode_pool import DecodePool, results_in_order
 from vitforge.data.folders import Sample
 from vitforge.data.preprocess import Pixels, Preprocess
 from vitforge.errors import ImageError, InputError
@@ -19,32 +17,6 @@ from vitforge.errors import ImageError, InputError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def _load_images(
-    sources: Iterable[ImageInput], preprocess: Preprocess, ahead: int = 0
-) -> Iterator[Pixels | ImageError]:
-    """Yield each source's pixels, or its error, decoding at least `ahead` images in advance."""
-
-    def load(source: ImageInput) -> Pixels | ImageError:
-        try:
-            return preprocess(source)
-        except ImageError as error:
-            return error
-
-    workers = host.core_count()
-    pending: deque[Future[Pixels | ImageError]] = deque()
-    # Threads suffice: Pillow releases the GIL while it decodes and resizes.
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="vitforge-decode")
-    try:
-        for source in sources:
-            pending.append(pool.submit(load, source))
-            if len(pending) > max(ahead, 2 * workers):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -66,7 +38,8 @@ class LoadedImage:
 class DistinctImages:
     """A sample's images, decoded afresh on each pass, without those that look the same.
 
-    An unreadable one is named once and kept in `unreadable`.
+    An unreadable one is logged once and kept in `unreadable`. At least `ahead` images are decoded
+    in advance.
     """
 
     def __init__(self, sample: Sample, preprocess: Preprocess, ahead: int = 0) -> None:
@@ -76,8 +49,7 @@ class DistinctImages:
 
     def __iter__(self) -> Iterator[LoadedImage]:
         self.fingerprints = set()
-        loaded = _load_images((file.path for file in self._files), self._preprocess, self._ahead)
-        for file, pixels in zip(self._files, loaded, strict=True):
+        for file, pixels in zip(self._files, self._decoded(), strict=True):
             if isinstance(pixels, ImageError):
                 if file.path not in self.unreadable:
                     log.warning("Skipped: %s", pixels)
@@ -91,3 +63,8 @@ class DistinctImages:
             raise InputError(
                 f"None of the {len(self._files)} images can be read. Give other images."
             )
+
+    def _decoded(self) -> Iterator[Pixels | ImageError]:
+        with closing(DecodePool(self._preprocess)) as pool:
+            futures = (pool.submit(pool.pixels, file.path) for file in self._files)
+            yield from results_in_order(futures, max(self._ahead, 2 * pool.threads))

@@ -1,35 +1,25 @@
-"""The one interface that every engine, and the reference, stands behind."""
+"""The interface through which every engine, the reference and a remote server are run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.cuda.device_arrays import DeviceArray
+from vitforge.outputs import Outputs
 
-Logits = NDArray[np.float32]
 Batch = NDArray[Any] | DeviceArray
 
 
-def side_by_side(outputs: Sequence[NDArray[Any]]) -> Logits:
-    """A graph's outputs as one [N, values], which is how runners return them."""
-    flat = [output.reshape(len(output), -1) for output in outputs]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
-
-
-def softmax(logits: Logits) -> Logits:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
-
-
 class Runner(Protocol):
-    def run(self, batch: Batch) -> Logits:
-        """The graph's input -> a new float32 [N, values], for any N >= 1, from any thread.
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
+        """Run the graph's input, for any N >= 1 and from any thread, into new float32 arrays.
 
         The caller has checked the shape and type. Only GPU runners are given a DeviceArray.
+        `crowded` says that other images are keeping the CPU's cores busy, so a small batch should
+        not be spread over them. Runners that do not use those cores ignore it.
         """
 
     def close(self) -> None: ...

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from vitforge import host
 from vitforge.bundle import ModelSpec
-from vitforge.engines.runner import Batch, Logits
+from vitforge.engines.runner import Batch
+from vitforge.outputs import Outputs, join_batches
 
-# About as many pixels as keep a stream's activations in its core's cache.
+# The pixels in one piece of a batch: few enough for its activations to stay in a core's cache.
 PIECE_PIXELS = 224 * 224
 
 # A loaded graph, which any number of threads may call at once.
-Session = Callable[[NDArray[Any]], Logits]
+Session = Callable[[NDArray[Any]], Outputs]
 
 
 def cpu_step(model: ModelSpec) -> int:
@@ -26,10 +27,10 @@ def cpu_step(model: ModelSpec) -> int:
 
 
 class StreamRunner:
-    """Runs a batch as small pieces on one single-threaded stream a core.
+    """Runs a batch as small pieces, with one single-threaded stream per core.
 
-    That beats sharing each operator between cores, which is kept for batches too small for that.
-    `open_session` is told how many threads one call may use.
+    That is faster than sharing each operator between the cores, which is done only for a batch too
+    small to keep them busy. `open_session` is told how many threads one call may use.
     """
 
     def __init__(self, open_session: Callable[[int], Session], model: ModelSpec) -> None:
@@ -38,14 +39,13 @@ class StreamRunner:
         self._opening = threading.Lock()
         self._streams = ThreadPoolExecutor(self._cores, thread_name_prefix="vitforge-stream")
 
-    def run(self, batch: Batch, crowded: bool = False) -> Logits:
-        """`crowded` says that the other cores have work of their own."""
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         assert isinstance(batch, np.ndarray)
         if len(batch) <= self._cores // 2 and not crowded:
             return self._session(self._cores)(batch)
         piece = max(1, min(self._piece, len(batch) // self._cores))
         pieces = (batch[start : start + piece] for start in range(0, len(batch), piece))
-        return np.concatenate(list(self._streams.map(self._session(1), pieces)))
+        return join_batches(self._streams.map(self._session(1), pieces))
 
     def close(self) -> None:
         self._streams.shutdown(wait=False)  # the garbage collector may call this from a stream

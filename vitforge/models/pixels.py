@@ -1,4 +1,4 @@
-"""A model behind an engine's input and outputs."""
+"""Wrap a model so that it takes an engine's input and gives an engine's outputs."""
 
 import copy
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vitforge.models.base import Model
 from vitforge.names import OUTPUT
+from vitforge.tasks.table import task_for
 
 
 class PixelModel(nn.Module):
@@ -30,6 +31,7 @@ class PixelModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.output, self.input = model, output, input
+        self._uses_head = task_for(output).has_classes
         self.register_buffer(
             "offset", 255 * torch.tensor(mean, dtype=torch.float32).reshape(3, 1, 1)
         )
@@ -42,7 +44,7 @@ class PixelModel(nn.Module):
         x = images.float()
         if self.input == "uint8":
             x = (x.permute(0, 3, 1, 2) - self.offset) * self.gain
-        if self.output != "logits":
+        if not self._uses_head:
             return getattr(self.model, self.output)(x)
         result = self.model(x)
         return result if isinstance(result, Tensor) else result.logits  # transformers wraps them
@@ -67,13 +69,10 @@ def as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 def output_shapes(model: Model, output: str) -> dict[str, tuple[int, ...]]:
     """Each graph output's name, and its shape for one image."""
-    if output == "logits":
+    task = task_for(output)
+    if task.has_classes:
         return {OUTPUT: (model.config.num_classes,)}
     with torch.no_grad():
         results = as_tuple(getattr(model, output)(torch.zeros(1, 3, *model.config.size)))
-    names = (
-        [f"stride{4 << stage}" for stage in range(len(results))]
-        if output == "pyramid"
-        else [output]
-    )
+    names = task.output_names(output, len(results))
     return {name: tuple(result.shape[1:]) for name, result in zip(names, results, strict=True)}

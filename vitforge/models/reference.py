@@ -5,17 +5,19 @@ import copy
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vitforge.bundle import Bundle, ModelSpec
 from vitforge.data.preprocess import Preprocess
-from vitforge.engines.runner import Batch, Logits, side_by_side
+from vitforge.engines.runner import Batch
 from vitforge.models.base import Model
 from vitforge.models.catalogue import parse_architecture
 from vitforge.models.loading import weights
 from vitforge.models.pixels import PixelModel, as_tuple
+from vitforge.outputs import Outputs, join_batches
+from vitforge.tasks.table import task_for
 
-# Larger batches fall out of the CPU's cache, and run slower an image.
+# Larger batches fall out of the CPU's cache, and take longer per image.
 _CHUNK = 4
 
 
@@ -36,13 +38,18 @@ class TorchRunner:
     def of(cls, module: nn.Module, spec: ModelSpec) -> "TorchRunner":
         return cls(module, spec.preprocess, spec.output, spec.input)
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            results = map(self._model, torch.tensor(np.asarray(batch)).split(_CHUNK))
-            return np.concatenate([side_by_side([x.numpy() for x in as_tuple(r)]) for r in results])
+            chunks = torch.tensor(np.asarray(batch)).split(_CHUNK)
+            return join_batches(self._named(as_tuple(self._model(chunk))) for chunk in chunks)
 
     def close(self) -> None:
         pass
+
+    def _named(self, results: tuple[Tensor, ...]) -> Outputs:
+        output = self._model.output
+        names = task_for(output).output_names(output, len(results))
+        return {name: result.numpy() for name, result in zip(names, results, strict=True)}
 
 
 def source_model(bundle: Bundle) -> Model:

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vitforge.bundle import Draft
+from vitforge.bundle import Draft, ModelSpec
 from vitforge.bundle.reading import MANIFEST
-from vitforge.data.classes import Classes
 from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
@@ -88,7 +87,7 @@ def deploy(
         wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
         calibration, judging = _samples(
-            *(images, eval, labels, draft.model.classes),
+            *(images, eval, labels, draft.model),
             max_calibration_images if eight_bit else None,
             max_eval_images,
         )
@@ -124,7 +123,7 @@ def _samples(
     images: str | Path | None,
     eval: str | Path | None,
     labels: str | Path | None,
-    classes: Classes,
+    model: ModelSpec,
     calibration_limit: int | None,
     eval_limit: int,
 ) -> tuple[Sample | None, Sample]:
@@ -133,9 +132,9 @@ def _samples(
         calibrates = images is not None and calibration_limit is not None
         return (
             sample_images(images, calibration_limit) if images and calibrates else None,
-            sample_images(eval or images or "", eval_limit, classes, labels),
+            sample_images(eval or images or "", eval_limit, model, labels),
         )
-    whole = sample_images(images or "", calibration_limit + eval_limit, classes, labels)
+    whole = sample_images(images or "", calibration_limit + eval_limit, model, labels)
     split = min(len(whole) // 4, calibration_limit)
     calibration, judging = whole[:split], whole[split : split + eval_limit]
     log.info("%d images calibrate and %d judge.", len(calibration), len(judging))

@@ -17,13 +17,14 @@ from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.runner import Batch, Runner
 from vitforge.pipeline.calibrate import calibration_fingerprints
 from vitforge.pipeline.engine_under_test import EngineUnderTest
-from vitforge.pipeline.parity_result import ClassRecall
 from vitforge.precisions import PRECISIONS
 from vitforge.progress import track
 from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
 from vitforge.service.remote import RemoteRunner
-from vitforge.verify.gate import Counts, Judgement, judge
-from vitforge.verify.parity import BATCH, CachingRunner, Flip, VaryingBatches, compare
+from vitforge.tasks.results import ClassRecall, Flip, Judgement
+from vitforge.tasks.table import task_of
+from vitforge.verify.gate import Comparison, judge
+from vitforge.verify.parity import BATCH, CachingRunner, VaryingBatches, compare
 from vitforge.verify.self_check import read_probes, serving_batches
 
 PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
@@ -38,7 +39,7 @@ class Evaluation:
 
     def __init__(self, draft: Draft, sample: Sample, live: Any = None, reuse: bool = False) -> None:
         self._draft, self._sample, self._live = draft, sample, live
-        self._reuse = reuse and live is None  # nothing shows that a module is the same as before
+        self._reuse = reuse and live is None  # a live module may have changed since last time
         self._images = DistinctImages(sample, draft.model.preprocess, ahead=BATCH)
         self.recall: dict[str, list[ClassRecall]] = {}
         self.flips: dict[str, list[Flip]] = {}
@@ -73,7 +74,7 @@ class Evaluation:
         target = Target(server.url, "remote", version=server.server)
         sizes = serving_batches(server.max_batch)
         if fault := read_probes(self._draft, precision).find_fault(server, sizes):
-            return self._self_check_failure(engine, target, fault)
+            return self._self_check_failure(engine, target, fault.reason)
         return self._judge(engine, target, VaryingBatches(server), server.url)
 
     def simulate(self, precision: str) -> ParityReport:
@@ -107,7 +108,9 @@ class Evaluation:
 
     def _self_check_failure(self, artifact: Artifact, here: Target, fault: str) -> ParityReport:
         failure = Judgement("fail", f"it failed its self-check: {fault}")
-        return self._report(artifact, here, Counts(), failure)
+        model, gate = self._draft.model, PRECISIONS[str(artifact.precision)].gate
+        nothing_compared = Comparison(task_of(model).metrics(model, gate))
+        return self._report(artifact, here, nothing_compared, failure)
 
     def _judge(
         self,
@@ -121,34 +124,20 @@ class Evaluation:
         model, gate = self._draft.model, PRECISIONS[str(artifact.precision)].gate
         used = calibration_fingerprints(self._draft, str(artifact.precision))
         images = track(images or self._images, f"Checking {name}", len(self._sample))
-        flips: list[Flip] = []
-        counts = compare(
-            runner, self._reference, images, gate, model, used, from_files=from_files, flips=flips
+        comparison = compare(
+            runner, self._reference, images, gate, model, used, from_files=from_files
         )
-        judgement = judge(counts, gate, len(model.classes.names), model.random_weights)
-        report = self._report(artifact, here, counts, judgement)
+        judgement = judge(comparison, gate, model.random_weights)
+        report = self._report(artifact, here, comparison, judgement)
+        figures = comparison.metrics.figures()
         self._draft.record(report)
-        self.flips[report.name] = flips
-        self.recall[report.name] = [
-            ClassRecall(
-                index,
-                model.classes.names[index],
-                n["images"],
-                n["right"] / n["images"],
-                n["reference"] / n["images"],
-            )
-            for index, n in sorted(counts.by_class.items())
-        ]
+        self.flips[report.name], self.recall[report.name] = figures.flipped_images, figures.recall
         return report
 
     def _report(
-        self, artifact: Artifact, here: Target, counts: Counts, judgement: Judgement
+        self, artifact: Artifact, here: Target, comparison: Comparison, judgement: Judgement
     ) -> ParityReport:
-        has_classes = bool(self._draft.model.classes.names)
-
-        def share(count: int, total: int) -> float | None:
-            return count / total if total else None
-
+        figures = comparison.metrics.figures()
         return ParityReport(
             engine=artifact.sha256,
             target=here,
@@ -158,15 +147,15 @@ class Evaluation:
             image_set=self._sample.key,
             verdict=judgement.verdict,
             reason=judgement.reason,
-            images=counts.images,
-            labelled_images=counts.labelled,
-            agreement=share(counts.images - counts.flips, counts.images) if has_classes else None,
-            top1=share(counts.correct, counts.labelled),
-            reference_top1=share(counts.reference_correct, counts.labelled),
-            logit_error=counts.logit_error,
-            flips=counts.flips * has_classes,
-            tied_flips=counts.tied_flips * has_classes,
+            images=comparison.images,
+            labelled_images=figures.labelled_images,
+            agreement=figures.agreement,
+            top1=figures.top1,
+            reference_top1=figures.reference_top1,
+            logit_error=comparison.logit_error,
+            flips=figures.flips,
+            tied_flips=figures.tied_flips,
             more_images=judgement.more_images,
-            calibration_images=counts.calibration_images,
+            calibration_images=comparison.calibration_images,
             unreadable_images=len(self._images.unreadable),
         )

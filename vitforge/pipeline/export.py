@@ -15,14 +15,14 @@ from vitforge.bundle.writing import check_output_folder
 from vitforge.data.probes import make_probes
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.onnxruntime.runner import open_session, run_session
-from vitforge.engines.runner import Logits
 from vitforge.errors import WrongResultError
 from vitforge.options import ExportOptions
+from vitforge.outputs import Outputs, flatten_outputs, join_batches
 from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
-from vitforge.precisions import PRECISIONS
+from vitforge.precisions import FP32
 from vitforge.report.summary import Summary
 from vitforge.verify.self_check import row_errors
 
@@ -93,20 +93,22 @@ def _check_against_pytorch(draft: Draft, source: "Source") -> None:
         source.model if source.reference is None else source.reference, spec
     ).run(images)
     session = open_session(draft.read(draft.require("graph", "fp32")), host.core_count())
-    logits = np.concatenate([run_session(session, batch) for batch in np.split(images, [1, 3])])
+    outputs = join_batches(run_session(session, batch) for batch in np.split(images, [1, 3]))
     if source.live is not None and source.reference is None:
-        # A live module cannot be asked for its features, so its own output vouches for the loading.
+        # The user's module has no method that gives these features. Comparing its own output with
+        # our model's shows instead that its weights were loaded correctly.
         modules = (source.model, source.live)
         ours, theirs = (
             TorchRunner(m, spec.preprocess, input=spec.input).run(images) for m in modules
         )
         _require_close(ours, theirs, spec.name)
-    _require_close(logits, expected, spec.name)
+    _require_close(outputs, expected, spec.name)
 
 
-def _require_close(logits: Logits, expected: Logits, name: str) -> None:
-    error = row_errors(logits, expected).max() if logits.shape == expected.shape else np.inf
-    if not error <= (limit := PRECISIONS["fp32"].gate.logit_error):
+def _require_close(outputs: Outputs, expected: Outputs, name: str) -> None:
+    ours, theirs = flatten_outputs(outputs), flatten_outputs(expected)
+    error = row_errors(ours, theirs).max() if ours.shape == theirs.shape else np.inf
+    if not error <= (limit := FP32.gate.logit_error):
         raise WrongResultError(
             f"The exported graph differs from the PyTorch model (logit error {error:.3g}; the "
             f"limit is {limit:g}), so nothing was written. If the model is a modified {name}, "

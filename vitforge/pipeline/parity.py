@@ -55,7 +55,7 @@ def parity(
         if url
         else editing(bundle, allow_read_only=True)
     ) as draft:
-        sample = sample_images(images, max_images, draft.model.classes, labels)
+        sample = sample_images(images, max_images, draft.model, labels)
         floors = AccuracyFloors(sample, min_top1, baseline)
         with closing(Evaluation(draft, sample)) as evaluation:
             if url:

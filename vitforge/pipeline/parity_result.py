@@ -14,6 +14,7 @@ from vitforge.bundle.records import Verdict
 from vitforge.data.folders import Sample
 from vitforge.errors import InputError
 from vitforge.precisions import PRECISIONS
+from vitforge.tasks.results import ClassRecall
 
 _SEVERITY = {"pass": 0, "inconclusive": 1, "fail": 2}
 
@@ -23,15 +24,6 @@ class Check:
     name: str
     verdict: Verdict
     reason: str
-
-
-@dataclass(frozen=True)
-class ClassRecall:
-    index: int
-    name: str
-    images: int
-    recall: float
-    reference_recall: float
 
 
 @dataclass(frozen=True)

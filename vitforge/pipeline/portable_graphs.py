@@ -8,6 +8,7 @@ import safetensors.numpy
 from vitforge.bundle import Artifact, Draft
 from vitforge.bundle.probes import probe_images
 from vitforge.engines.onnxruntime.simulation import simulate
+from vitforge.outputs import flatten_outputs
 from vitforge.precisions import PRECISIONS
 from vitforge.verify.self_check import read_probes, row_errors
 
@@ -27,13 +28,14 @@ def add_graph(
     graph = draft.add(
         "graph", f"{precision}.onnx", data, sources, precision=precision, recipe=recipe
     )
-    stride = sum(draft.model.output_widths) // STORED_VALUES | 1  # odd: it then meets every column
+    # Of a large output only every stride-th value is stored. An odd stride visits every column.
+    stride = sum(draft.model.output_widths) // STORED_VALUES | 1
     with closing(simulate(draft, graph)) as runner:
-        logits = np.ascontiguousarray(runner.run(probe_images(draft))[:, ::stride])
+        logits = np.ascontiguousarray(flatten_outputs(runner.run(probe_images(draft)))[:, ::stride])
     tolerance = PRECISIONS[precision].tolerance_floor
     if precision != "fp32":
-        strayed = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()
-        tolerance = min(max(tolerance, TOLERANCE_FACTOR * float(strayed)), TOLERANCE_CEILING)
+        error = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()
+        tolerance = min(max(tolerance, TOLERANCE_FACTOR * float(error)), TOLERANCE_CEILING)
     draft.add(
         "probe-logits",
         f"probes.{precision}.safetensors",

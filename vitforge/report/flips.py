@@ -11,7 +11,7 @@ from PIL import Image
 from vitforge.bundle import ModelSpec, ParityReport
 from vitforge.errors import ImageError
 from vitforge.report.pages import render
-from vitforge.verify.parity import Flip
+from vitforge.tasks.results import Flip
 
 SHOWN_PER_ENGINE = 200
 THUMBNAIL = (224, 224)

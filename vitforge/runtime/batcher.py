@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from vitforge.engines.runner import Logits
 from vitforge.errors import DeviceLostError, ImageError
+from vitforge.outputs import Outputs, batch_size, take_rows
 
 # Takes the payloads of a batch's jobs, and returns all their rows in order.
-Slot = Callable[[list[Any]], Logits]
-# Is told a batch's size, the seconds that it ran, and the seconds that each of its jobs waited.
+Slot = Callable[[list[Any]], Outputs]
+# Called after each batch with its size, its seconds, and the seconds that each job waited.
 Observer = Callable[[int, float, list[float]], None]
 
 
-class Job(Future[Logits]):
-    """Some images on their way to their logits. Cancelling it frees them at once."""
+class Job(Future[Outputs]):
+    """The future outputs of `size` images. Cancelling it releases the images at once."""
 
     def __init__(self, payload: Any, size: int = 1) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class Batcher:
     def _run(self, slot: Slot, jobs: list[Job]) -> None:
         start = time.perf_counter()
         try:
-            logits = slot([job.payload for job in jobs])
+            outputs = slot([job.payload for job in jobs])
         except DeviceLostError:
             raise
         except Exception as error:
@@ -113,7 +113,9 @@ class Batcher:
             return
         if self._observer:
             waits = [start - job.queued_at for job in jobs]
-            self._observer(len(logits), time.perf_counter() - start, waits)
+            self._observer(batch_size(outputs), time.perf_counter() - start, waits)
+        first = 0
         for job in jobs:
-            job.payload, rows, logits = None, logits[: job.size], logits[job.size :]
-            job.set_result(rows)
+            job.payload = None
+            job.set_result(take_rows(outputs, slice(first, first + job.size)))
+            first += job.size

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,17 @@ from vitforge.data.loading import batched
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.cuda.device_arrays import DeviceArray
 from vitforge.engines.request import Request
-from vitforge.engines.runner import Batch, Logits, softmax
+from vitforge.engines.runner import Batch
 from vitforge.errors import BundleError, EngineError, ImageError, InputError, WrongResultError
+from vitforge.names import OUTPUT
 from vitforge.options import TOP_K
+from vitforge.outputs import Outputs, Values, empty_outputs, finite_rows, join_batches
 from vitforge.runtime.replica import Replica
 from vitforge.runtime.scheduler import Scheduler, Source
+from vitforge.tasks.results import Prediction
+from vitforge.tasks.table import task_of
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One image's likeliest classes, best first."""
-
-    indices: list[int]
-    labels: list[str]
-    probabilities: list[float]
 
 
 class Classifier:
@@ -44,7 +39,7 @@ class Classifier:
     """
 
     def __init__(self, bundle: Bundle, requests: Sequence[Request]) -> None:
-        self.model = bundle.model
+        self.model, self.task = bundle.model, task_of(bundle.model)
         with ExitStack() as opened:
             self.replicas = [opened.enter_context(closing(Replica(bundle, r))) for r in requests]
             if len({replica.engine.precision for replica in self.replicas}) > 1:
@@ -61,21 +56,20 @@ class Classifier:
         """uint8 [H, W, 3], resized and cropped as the model expects."""
         return self.model.preprocess(image)
 
-    def logits(self, batch: Any) -> Logits:
+    def logits(self, batch: Any) -> Values:
         """uint8 [N, H, W, 3] -> float32 [N, classes].
 
-        A GPU engine also reads anything with `__cuda_array_interface__`, where it lies. A bundle
+        A GPU engine also reads anything with `__cuda_array_interface__` in place. A bundle
         exported with `--input float` also takes normalised float32 [N, 3, H, W].
         """
-        self.require_classes()
-        return self._run(batch)
+        self.require_predictions()
+        return self.task.result(self._run(batch))
 
     def features(self, batch: Any) -> Any:
         """An embedding bundle's float32 [N, C], or a pyramid bundle's list of [N, C, H, W]."""
-        if self.model.output == "logits":
+        if self.task.has_classes:
             raise InputError("This bundle outputs logits. Export it with --output for features.")
-        maps = list(self.model.split_outputs(self._run(batch)).values())
-        return maps if self.model.output == "pyramid" else maps[0]
+        return self.task.result(self._run(batch))
 
     def predict(self, images: Iterable[ImageInput], top_k: int = TOP_K) -> list[Prediction]:
         """Classify paths, encoded bytes, PIL images or RGB arrays. A bad one raises ImageError."""
@@ -96,36 +90,30 @@ class Classifier:
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise InputError("predict takes a list of images. For one, call predict([image]).")
         require_top_k(top_k)
-        self.require_classes()
+        self.require_predictions()
         self._require_open()
         with closing(Scheduler(self.model, self.replicas, readers=readers)) as scheduler:
             for results in batched(scheduler.map(images), scheduler.step):
                 good = [row for row in results if not isinstance(row, ImageError)]
-                ranked = iter(self.rank(np.concatenate(good), top_k) if good else ())
+                ranked = iter(self.predictions(join_batches(good), top_k) if good else ())
                 yield from (x if isinstance(x, ImageError) else next(ranked) for x in results)
 
-    def require_classes(self) -> None:
-        if self.model.output != "logits":
-            raise InputError(
-                f"This bundle outputs the {self.model.output}, not classes. "
-                "Call features(), or ask a server for its tensors."
-            )
+    def require_predictions(self) -> None:
+        self.task.require_predictions(self.model)
 
-    def require_finite(self, logits: Logits) -> None:
-        if not np.isfinite(logits).all():
+    def require_finite(self, outputs: Outputs) -> None:
+        if not finite_rows(outputs).all():
             raise WrongResultError(
                 f"The {self.engine.name} engine gave non-finite logits. Use precision fp32."
             )
 
-    def rank(self, logits: Logits, top_k: int) -> list[Prediction]:
-        self.require_finite(logits)
-        best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        probabilities = np.take_along_axis(softmax(logits), best, 1)
-        names = self.model.classes.names
-        return [
-            Prediction(indices, [names[index] for index in indices], row)
-            for indices, row in zip(best.tolist(), probabilities.tolist(), strict=True)
-        ]
+    def rank(self, logits: Values, top_k: int) -> list[Prediction]:
+        """The predictions for a batch's `logits`."""
+        return self.predictions({OUTPUT: logits}, top_k)
+
+    def predictions(self, outputs: Outputs, top_k: int) -> list[Prediction]:
+        self.require_finite(outputs)
+        return self.task.predictions(self.model, outputs, top_k)
 
     def close(self) -> None:
         self._closer()
@@ -143,15 +131,15 @@ class Classifier:
         if not self._closer.alive:
             raise EngineError("This classifier has been closed. Load the bundle again.")
 
-    def _run(self, batch: Any) -> Logits:
+    def _run(self, batch: Any) -> Outputs:
         self._require_open()
         images = self._checked(batch)
         if not len(images):
-            return np.empty((0, sum(self.model.output_widths)), np.float32)
+            return empty_outputs(self.model.output_shapes, 0)
         if len(self.replicas) == 1 or isinstance(images, DeviceArray):
             return self.replicas[0].run(images)
         with closing(Scheduler(self.model, self.replicas)) as scheduler:
-            return np.concatenate([job.result() for job in scheduler.submit_tensor(images)])
+            return join_batches(job.result() for job in scheduler.submit_tensor(images))
 
     def _checked(self, batch: Any) -> Batch:
         model, images = self.model, batch

@@ -1,15 +1,14 @@
-"""One engine, open on one device, and whether that device still answers rightly."""
+"""One engine, open on one device, and whether that device still answers correctly."""
 
 import logging
 from collections.abc import Iterable
 
-import numpy as np
-
 from vitforge.bundle import Bundle
 from vitforge.engines.request import Request
-from vitforge.engines.runner import Batch, Logits
-from vitforge.engines.streams import StreamRunner, cpu_step
+from vitforge.engines.runner import Batch
+from vitforge.engines.streams import cpu_step
 from vitforge.errors import DeviceLostError, EngineError
+from vitforge.outputs import Outputs, finite_rows
 from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
 from vitforge.runtime.selection import choose, open_engine
 from vitforge.verify.self_check import read_probes
@@ -18,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Replica:
-    """`step` is the batch size past which it gains nothing. `fault`, once set, stays."""
+    """`step` is the largest batch worth giving it. Once `fault` is set, it never runs again."""
 
     def __init__(self, bundle: Bundle, request: Request) -> None:
         self.engine, self.reason = choose(bundle, request)
@@ -30,33 +29,24 @@ class Replica:
         self._probes = read_probes(bundle, self.engine.precision)
         self._runner = open_engine(bundle, self.engine)
 
-    def run(self, batch: Batch, crowded: bool = False) -> Logits:
-        """After a failure, the probes tell a lost device from one bad batch."""
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
+        """If a batch fails, a self-check finds out whether the device or the batch is at fault."""
         self._require_sound()
-        runner = self._runner
         try:
-            logits = (
-                runner.run(batch, crowded)
-                if isinstance(runner, StreamRunner)
-                else runner.run(batch)
-            )
+            outputs = self._runner.run(batch, crowded)
         except EngineError:
             self.check([1])
             raise
-        if not np.isfinite(logits).all():
+        if not finite_rows(outputs).all():
             self.check([1])
         self._require_sound()
-        return logits
+        return outputs
 
     def check(self, batch_sizes: Iterable[int]) -> None:
         """Run the self-check. If it fails, nothing runs here again."""
         self._require_sound()
-        try:
-            fault = self._probes.find_fault(self._runner, batch_sizes)
-        except EngineError as error:
-            fault = str(error)
-        if fault:
-            self.retire(fault)
+        if fault := self._probes.find_fault(self._runner, batch_sizes):
+            self.retire(fault.reason)
         self._require_sound()
 
     def retire(self, fault: str) -> None:

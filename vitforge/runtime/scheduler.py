@@ -1,9 +1,6 @@
-"""Read, decode, batch and run, all overlapped: the one path of Python, `predict` and `serve`."""
+"""Overlap reading, decoding, batching and running. `Classifier`, `predict` and `serve` use it."""
 
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,9 +9,10 @@ from numpy.typing import NDArray
 
 from vitforge import host
 from vitforge.bundle import ModelSpec
-from vitforge.data.decoding import MAX_PIXELS, Encoded, ImageInput, decode, encoded
-from vitforge.engines.runner import Logits
+from vitforge.data.decode_pool import DecodePool, results_in_order
+from vitforge.data.decoding import MAX_PIXELS, Encoded, ImageInput, encoded
 from vitforge.errors import ImageError
+from vitforge.outputs import Outputs
 from vitforge.runtime.batcher import Batcher, Job, Observer
 from vitforge.runtime.gpu_decoding import suits_gpu
 from vitforge.runtime.replica import Replica
@@ -27,7 +25,10 @@ SLOTS = 2
 
 
 class Scheduler:
-    """`readers` is how many images may be fetched at once; one a core is decoded at once."""
+    """Takes images through the decode pool and a batcher to the replicas.
+
+    `readers` is how many images may be fetched at once.
+    """
 
     def __init__(
         self,
@@ -40,27 +41,25 @@ class Scheduler:
     ) -> None:
         self._model, self._max_pixels = model, max_pixels
         self.step = min(replica.step for replica in replicas)
-        cores = host.core_count()
-        readers = max(readers, cores)
-        self._ahead = (SLOTS * len(replicas) + 1) * self.step + readers
-        # Threads suffice: Pillow releases the GIL while it decodes and resizes.
-        self._readers = ThreadPoolExecutor(readers, thread_name_prefix="vitforge-decode")
-        self._cores = threading.Semaphore(cores)
+        self._pool = DecodePool(model.preprocess, readers, max_pixels)
+        self._ahead = (SLOTS * len(replicas) + 1) * self.step + self._pool.threads
         self._unfinished: set[Job] = set()
-        # With more than a few images about, one must not take every core. In a long run of them
-        # that also spares loading the engine a second time, in the form that does.
-        self._few, self._is_bulk = cores // 2, False
+        # With more than `_few` images under way, a small batch must not take every core.
+        self._few = host.core_count() // 2
+        # A long `map` counts as crowded to its end. Otherwise its last few images would make a CPU
+        # runner load a second, multi-threaded copy of the engine.
+        self._is_bulk = False
 
-        def batcher(run: Callable[[Replica, list[Any]], Logits]) -> Batcher:
+        def batcher(run: Callable[[Replica, list[Any]], Outputs]) -> Batcher:
             return Batcher([partial(run, r) for r in replicas] * SLOTS, self.step, observer)
 
         self._tensors = batcher(self._run_tensors)
         self._jpegs = batcher(self._run_jpegs) if all(r.decoder for r in replicas) else None
 
     def submit_image(self, source: Source) -> Job:
-        """Its result is float32 [1, values]. A bad image fails this job and no other."""
+        """Its result is a batch of one. A bad image fails this job and no other."""
         job = self._new_job(source)
-        self._readers.submit(self._prepare, job)
+        self._pool.submit(self._prepare, job)
         return job
 
     def submit_tensor(self, batch: NDArray[Any]) -> list[Job]:
@@ -71,22 +70,21 @@ class Scheduler:
             self._tensors.submit(job)
         return jobs
 
-    def map(self, sources: Iterable[Source]) -> Iterator[Logits | ImageError]:
+    def map(self, sources: Iterable[Source]) -> Iterator[Outputs | ImageError]:
         """Each source's result or error, in order and in constant memory."""
-        pending: deque[Job] = deque()
-        for source in sources:
-            pending.append(self.submit_image(source))
-            self._is_bulk = len(pending) > self._few
-            if len(pending) > self._ahead:
-                yield _outcome(pending.popleft())
-        while pending:
-            yield _outcome(pending.popleft())
+
+        def jobs() -> Iterator[Job]:
+            for count, source in enumerate(sources, 1):
+                self._is_bulk = count > self._few
+                yield self.submit_image(source)
+
+        return results_in_order(jobs(), self._ahead)
 
     def close(self) -> None:
         """Drop what has not started, and wait for the rest."""
         for job in list(self._unfinished):
             job.cancel()
-        self._readers.shutdown()
+        self._pool.close()
         for batcher in filter(None, (self._jpegs, self._tensors)):
             batcher.close()
 
@@ -112,25 +110,18 @@ class Scheduler:
             batcher.submit(job)
 
     def _decode(self, source: ImageInput) -> NDArray[Any]:
-        with self._cores:
-            pixels = self._model.preprocess.fit_image(decode(source, self._max_pixels))
-            return self._model.as_input(pixels[None])
+        return self._model.as_input(self._pool.pixels(source)[None])
 
-    def _run_jpegs(self, replica: Replica, jpegs: list[Encoded]) -> Logits:
+    def _run_jpegs(self, replica: Replica, jpegs: list[Encoded]) -> Outputs:
         assert replica.decoder is not None
         try:
             batch = replica.decoder(jpegs)
         except ImageError:
             if len(jpegs) > 1:
                 raise
-            batch = self._decode(jpegs[0])  # Pillow has the last word on what is a bad image
+            batch = self._decode(jpegs[0])  # an image is bad only if Pillow fails on it too
         return replica.run(batch)
 
-    def _run_tensors(self, replica: Replica, parts: list[NDArray[Any]]) -> Logits:
+    def _run_tensors(self, replica: Replica, parts: list[NDArray[Any]]) -> Outputs:
         crowded = self._is_bulk or len(self._unfinished) > self._few
         return replica.run(parts[0] if len(parts) == 1 else np.concatenate(parts), crowded)
-
-
-def _outcome(job: Job) -> Logits | ImageError:
-    error = job.exception()
-    return error if isinstance(error, ImageError) else job.result()

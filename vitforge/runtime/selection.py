@@ -87,13 +87,12 @@ def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
 def open_engine(bundle: Bundle, engine: Engine) -> Runner:
     """Open `engine`, and check it on the probes unless it is known to work on this device."""
     runner = engine.open(bundle)
-    check = bundle.manifest.self_check(engine.artifact, engine.here)
-    if check and not check.fault:
+    if bundle.manifest.has_passed_self_check(engine.artifact, engine.here):
         return runner
     try:
         if fault := read_probes(bundle, engine.precision).find_fault(runner, LOAD_BATCHES):
-            raise WrongResultError(
-                f"The {engine.name} engine is wrong under {engine.here}: {fault}. "
+            raise fault.error or WrongResultError(
+                f"The {engine.name} engine is wrong under {engine.here}: {fault.reason}. "
                 f"Rebuild it with {bundle.command('build')}."
             )
     except BaseException:

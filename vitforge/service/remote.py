@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitforge.bundle import ModelSpec
-from vitforge.engines.runner import Batch, Logits, side_by_side
+from vitforge.engines.runner import Batch
 from vitforge.errors import InputError, UnavailableError
 from vitforge.names import INPUT
 from vitforge.options import API_KEY_VARIABLE
+from vitforge.outputs import Outputs, join_batches
 from vitforge.service import kserve
 from vitforge.service.keys import CHALLENGE, api_key
 from vitforge.service.triton_server import PRECISION_KEY
@@ -50,21 +51,21 @@ class RemoteRunner:
         self.server = f"{server.get('name')} {server.get('version')}"
         extensions = server.get("extensions") or ()
         self._is_binary = "binary_tensor_data" in extensions
-        self._json(self._path)  # an unknown model is told of now
+        self._json(self._path)  # fails at once if the server has no such model
         config = self._json(f"{self._path}/config") if "model_configuration" in extensions else {}
         self.max_batch = min(int(config.get("max_batch_size") or model.max_batch), model.max_batch)
         stated = config.get("parameters", {}).get(PRECISION_KEY, {})
         self.precision: str | None = stated.get("string_value")
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         assert isinstance(batch, np.ndarray)
         starts = range(0, len(batch), self.max_batch)
-        return np.concatenate([self._infer(batch[at : at + self.max_batch]) for at in starts])
+        return join_batches(self._infer(batch[at : at + self.max_batch]) for at in starts)
 
     def close(self) -> None:
         self._connection.close()
 
-    def _infer(self, batch: NDArray[Any]) -> Logits:
+    def _infer(self, batch: NDArray[Any]) -> Outputs:
         fields = {"parameters": {"binary_data_output": True}} if self._is_binary else {}
         request = kserve.write_message(fields, "inputs", [(INPUT, batch, self._is_binary)])
         reply = self._call("POST", f"{self._path}/infer", *request)
@@ -78,7 +79,7 @@ class RemoteRunner:
         if any(name not in outputs or outputs[name].shape != wanted[name] for name in wanted):
             came = ", ".join(f"{t.name} {t.datatype} {t.shape}" for t in message.outputs)
             raise InputError(f"{self.url} gives {came}, not FP32 {wanted}. It is another model.")
-        return side_by_side([outputs[name] for name in wanted])
+        return {name: outputs[name] for name in wanted}
 
     def _json(self, path: str) -> dict[str, Any]:
         try:

@@ -10,7 +10,8 @@ from typing import Any
 
 from vitforge.bundle import ModelSpec
 from vitforge.engines.tensorrt import trtexec
-from vitforge.names import INPUT, OUTPUT
+from vitforge.names import INPUT
+from vitforge.tasks.table import task_of
 
 VERSION = "1"
 # Tells `parity --url` which gate the server is held to.
@@ -52,7 +53,7 @@ def model_files(name: str, model: ModelSpec, precision: str, graph: bytes) -> di
     config = model_config(name, model, precision, "tensorrt_plan")
     config["instance_group"] = [{"count": 2, "kind": "KIND_GPU"}]  # one's copies overlap the other
     texts = {"build.sh": _build_script(model, precision)}
-    if model.output == OUTPUT:
+    if task_of(model).has_classes:
         client = resources.files(__package__) / "triton_server_client.py.txt"
         texts["client.py"] = client.read_text("utf-8")
     if not model.classes.are_numbered:

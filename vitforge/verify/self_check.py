@@ -1,4 +1,8 @@
-"""An engine's check of itself against the probe images and its graph's stored logits."""
+"""The self-check: run an engine on the probe images, and compare with its graph's stored outputs.
+
+Building, loading, serving and `parity --url` all use `Probes.find_fault`. They differ only in the
+batch sizes that they try, and in what they do about a fault.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,9 +13,19 @@ import safetensors.numpy
 from vitforge.bundle import Bundle
 from vitforge.bundle.probes import probe_images
 from vitforge.data.preprocess import Pixels
-from vitforge.engines.runner import Logits, Runner
+from vitforge.engines.runner import Runner
+from vitforge.errors import EngineError
+from vitforge.outputs import Values, flatten_outputs
 
 LOAD_BATCHES = (1, 2)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why an engine failed. `error` is set if it raised one, and None if it answered wrongly."""
+
+    reason: str
+    error: EngineError | None = None
 
 
 @dataclass(frozen=True)
@@ -22,24 +36,27 @@ class Probes:
     """
 
     images: Pixels
-    expected: Logits
+    expected: Values
     tolerance: float
     stride: int = 1
 
-    def find_fault(self, runner: Runner, batch_sizes: Iterable[int]) -> str | None:
+    def find_fault(self, runner: Runner, batch_sizes: Iterable[int]) -> Fault | None:
         """What is wrong with `runner`, or None."""
         for size in batch_sizes:
-            # Reshuffled each time round, so that a fault with the probes' own period shows.
+            # A large batch repeats the probes. Each repeat is shuffled afresh, or an engine that
+            # mixed up rows a whole repeat apart would pass.
             random, count = np.random.default_rng(size), len(self.images)
             rounds = [random.permutation(count) for _ in range(0, size, count)]
             order = np.concatenate(rounds)[:size]
-            if fault := self._judge(
-                runner.run(self.images[order])[:, :: self.stride], order.tolist()
-            ):
-                return f"at batch {size}, {fault}"
+            try:
+                outputs = runner.run(self.images[order])
+            except EngineError as error:
+                return Fault(str(error), error)
+            if reason := self._judge(flatten_outputs(outputs)[:, :: self.stride], order.tolist()):
+                return Fault(f"at batch {size}, {reason}")
         return None
 
-    def _judge(self, logits: Logits, order: list[int]) -> str | None:
+    def _judge(self, logits: Values, order: list[int]) -> str | None:
         if logits.shape != self.expected[order].shape:
             return f"the logits have shape {logits.shape}, not {self.expected[order].shape}"
         if not np.isfinite(logits).all():
@@ -54,18 +71,21 @@ class Probes:
         return None
 
 
-def row_errors(logits: Logits, expected: Logits) -> Logits:
+def row_errors(logits: Values, expected: Values) -> Values:
     scale = np.maximum(np.linalg.norm(expected, axis=-1), np.finfo(np.float32).tiny)
     return np.linalg.norm(logits - expected, axis=-1) / scale
 
 
 def serving_batches(largest: int) -> list[int]:
-    """1, 2 and `largest`, for what may be given no more than that."""
+    """The batch sizes to check on a runner that is never given more than `largest` images."""
     return sorted({min(size, largest) for size in (*LOAD_BATCHES, largest)})
 
 
 def build_batches(max_batch: int) -> list[int]:
-    """3 is there because a TensorRT runner replays graphs for the others and enqueues this one."""
+    """The batch sizes to check on a new engine.
+
+    TensorRT's runner replays a CUDA graph for the other sizes, so 3 tests its path without one.
+    """
     return sorted({*LOAD_BATCHES, 3, max_batch})
 
 

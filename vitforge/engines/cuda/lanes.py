@@ -1,7 +1,7 @@
 """Move batches through an engine on a GPU.
 
-Work goes through *lanes*. Each has its own stream, pinned and device buffers and executor, and one
-owner at a time, so one lane's copies overlap the other's compute.
+A *lane* is a CUDA stream with its own pinned buffers, device buffers and executor. One caller owns
+it at a time. There are two, so that one lane's copies overlap the other's compute.
 """
 
 import queue
@@ -18,8 +18,9 @@ from vitforge.bundle import ModelSpec
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.cuda.device_arrays import DeviceArray
 from vitforge.engines.cuda.driver import Gpu
-from vitforge.engines.runner import Batch, Logits
+from vitforge.engines.runner import Batch
 from vitforge.errors import EngineError
+from vitforge.outputs import Outputs, empty_outputs, take_rows
 
 LANES = 2
 ALIGNMENT = 256  # TensorRT's requirement of a tensor's address
@@ -53,24 +54,25 @@ class _Lane:
     ) -> None:
         self._gpu, self.stream = gpu, gpu.stream()
         self._host_images = gpu.pinned(model.input_shape(model.max_batch), model.input_dtype)
-        self._host_outputs = [
-            gpu.pinned((model.max_batch, n), np.float32) for n in model.output_widths
-        ]
+        self._host_outputs = {
+            name: gpu.pinned((model.max_batch, *shape), np.float32)
+            for name, shape in model.output_shapes.items()
+        }
         self._images = gpu.allocate(self._host_images.nbytes)
-        self._outputs = [gpu.allocate(output.nbytes) for output in self._host_outputs]
+        self._outputs = {name: gpu.allocate(x.nbytes) for name, x in self._host_outputs.items()}
         self.stopwatch = gpu.stopwatch(self.stream)
-        named = dict(zip(model.output_shapes, self._outputs, strict=True))
-        self.executor = make_executor(Buffers(gpu, model, self.stream, self._images, named))
+        self.executor = make_executor(Buffers(gpu, model, self.stream, self._images, self._outputs))
 
     def start(self, chunk: Batch) -> None:
         """Queue the copy in, the engine and the copy out. It does not wait for them."""
         self.executor.execute(len(chunk), self.stage(chunk))
-        for host, device in zip(self._host_outputs, self._outputs, strict=True):
-            self._gpu.download(host[: len(chunk)], device, self.stream)
+        for name, address in self._outputs.items():
+            self._gpu.download(self._host_outputs[name][: len(chunk)], address, self.stream)
 
-    def finish(self, destination: Logits) -> None:
+    def finish(self, destination: Outputs) -> None:
         self._gpu.synchronise(self.stream)
-        np.concatenate([host[: len(destination)] for host in self._host_outputs], 1, destination)
+        for name, values in destination.items():
+            values[:] = self._host_outputs[name][: len(values)]
 
     def stage(self, chunk: Batch) -> int:
         """Return the device address at which the engine will find `chunk`."""
@@ -102,22 +104,22 @@ class LaneRunner:
             self.close()
             raise
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         step = self._model.max_batch
-        logits = np.empty((len(batch), sum(self._model.output_widths)), np.float32)
+        outputs = empty_outputs(self._model.output_shapes, len(batch))
         with self._borrowed(wanted=-(-len(batch) // step)) as lanes:
             if isinstance(batch, DeviceArray):
                 self._gpu.await_array(batch)
-            running: deque[tuple[_Lane, Logits]] = deque()
+            running: deque[tuple[_Lane, Outputs]] = deque()
             for turn, start in enumerate(range(0, len(batch), step)):
                 if len(running) == len(lanes):
                     _Lane.finish(*running.popleft())
                 lane = lanes[turn % len(lanes)]
                 lane.start(batch[start : start + step])
-                running.append((lane, logits[start : start + step]))
+                running.append((lane, take_rows(outputs, slice(start, start + step))))
             for lane, destination in running:
                 lane.finish(destination)
-        return logits
+        return outputs
 
     @contextmanager
     def engine_timer(self, batch: Pixels) -> Iterator[Callable[[], float]]:

@@ -7,17 +7,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from vitforge import host
 from vitforge.bundle import ModelSpec
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.cuda.device_arrays import DeviceArray
 from vitforge.engines.cuda.driver import Gpu
-from vitforge.engines.runner import Batch, Logits, side_by_side
+from vitforge.engines.runner import Batch
 from vitforge.engines.streams import Session, StreamRunner
 from vitforge.errors import EngineError, UnavailableError
 from vitforge.names import INPUT
+from vitforge.outputs import Outputs, join_batches
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -54,9 +53,10 @@ def open_session(
         return ort.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
-def run_session(session: Any, images: Pixels) -> Logits:
+def run_session(session: Any, images: Pixels) -> Outputs:
     with _explained("run"):
-        return side_by_side(session.run(None, {INPUT: images}))
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, {INPUT: images}), strict=True))
 
 
 def open_on_cpu(graph: bytes, model: ModelSpec, *, as_written: bool = False) -> StreamRunner:
@@ -94,12 +94,12 @@ class CudaRunner:
             self.close()
             raise
 
-    def run(self, batch: Batch) -> Logits:
+    def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         chunks = (batch[start : start + self._step] for start in range(0, len(batch), self._step))
         with self._turn, self._gpu.current():
             if isinstance(batch, DeviceArray):
                 self._gpu.await_array(batch)
-            return np.concatenate([self._run_chunk(chunk) for chunk in chunks])
+            return join_batches(self._run_chunk(chunk) for chunk in chunks)
 
     @contextmanager
     def engine_timer(self, batch: Pixels) -> Iterator[Callable[[], float]]:
@@ -113,14 +113,14 @@ class CudaRunner:
             self._session = None
             self._gpu.close()
 
-    def _run_chunk(self, chunk: Batch) -> Logits:
+    def _run_chunk(self, chunk: Batch) -> Outputs:
         if not isinstance(chunk, DeviceArray):
             return run_session(self._session, chunk)
         with _explained("run"):
             binding = self._bind(chunk.pointer, chunk.shape)
             self._session.run_with_iobinding(binding)
             self._gpu.synchronise(self._stream)
-            return side_by_side(binding.copy_outputs_to_cpu())
+            return dict(zip(self._model.output_shapes, binding.copy_outputs_to_cpu(), strict=True))
 
     def _bind(self, pointer: int, shape: tuple[int, ...]) -> Any:
         binding = self._session.io_binding()

@@ -11,14 +11,13 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vitforge import host
 from vitforge.bundle import ModelSpec
-from vitforge.engines.runner import Logits, side_by_side
 from vitforge.engines.streams import StreamRunner
 from vitforge.errors import EngineError, UnavailableError
+from vitforge.outputs import Outputs, join_batches
 
 # Importing openvino reports to Intel unless told not to, and from this release it can be told.
 _OLDEST = (2026, 5)
@@ -70,7 +69,7 @@ class _Session:
         self._outputs = list(model.output_shapes)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-    def __call__(self, images: NDArray[Any]) -> Logits:
+    def __call__(self, images: NDArray[Any]) -> Outputs:
         with _explained("run"):
             try:
                 request = self._idle.get_nowait()
@@ -78,7 +77,7 @@ class _Session:
                 request = self._compiled.create_infer_request()
             results = [request.infer(image[None]) for image in images]
         self._idle.put(request)
-        return np.concatenate([side_by_side([x[name] for name in self._outputs]) for x in results])
+        return join_batches({name: x[name] for name in self._outputs} for x in results)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from vitforge.models.loading.recipes import choose_classes, choose_preprocess
 from vitforge.models.pixels import output_shapes
 from vitforge.models.swin import config as swin_config
 from vitforge.options import ExportOptions
+from vitforge.tasks.table import task_for, task_of
 
 ModelInput = str | os.PathLike[str] | nn.Module
 
@@ -42,7 +43,7 @@ class Source:
     @property
     def reference(self) -> nn.Module | None:
         """The live module, where calling it gives what the bundle outputs."""
-        return self.live if self.spec.output == "logits" else None
+        return self.live if task_of(self.spec).has_classes else None
 
 
 def resolve(given: ModelInput, options: ExportOptions) -> Source:
@@ -56,7 +57,7 @@ def resolve(given: ModelInput, options: ExportOptions) -> Source:
     model = weights.fill(tensors, config)
 
     count, classes = model.config.num_classes, Classes(())
-    if options.output == "logits":
+    if task_for(options.output).has_classes:
         if count < 2:
             raise InputError(
                 f"The head ({model.head_name}.weight) is missing or has one output, so there is no "

@@ -40,7 +40,7 @@ class EngineFacts:
 
     @classmethod
     def of(cls, classifier: Classifier) -> "EngineFacts":
-        classifier.require_classes()
+        classifier.require_predictions()
         engine, model = (classifier.engine.name, classifier.reason), classifier.model
         return cls(*engine, classifier.fingerprint, len(model.classes.names), model.random_weights)
 

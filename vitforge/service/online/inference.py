@@ -12,10 +12,10 @@ from aiohttp import web
 from numpy.typing import NDArray
 
 from vitforge.bundle import ModelSpec
-from vitforge.engines.runner import Logits
 from vitforge.errors import InputError
 from vitforge.names import INPUT
 from vitforge.options import TOP_K
+from vitforge.outputs import Outputs
 from vitforge.service import kserve
 from vitforge.service.kserve import InferRequest, Parameters, Tensor
 from vitforge.service.online.admission import Ticket, image_bytes
@@ -32,13 +32,13 @@ _QUICK_BYTES = 64 << 10
 
 
 async def classify(model: ServedModel, request: web.Request, ticket: Ticket) -> web.Response:
-    model.classifier.require_classes()
+    model.classifier.require_predictions()
     images, in_form = await read_images(request, ticket)
     classes = len(model.spec.classes.names)
     top_k = min(_top_k(request.query.get("top_k", in_form)), classes)
     text_bytes = len(images) * top_k * _CLASS_BYTES
     ticket.charge(len(images) * (image_bytes(model.spec) + classes * _RAW_BYTES) + text_bytes)
-    logits = await model.gather([model.scheduler.submit_image(image) for image in images])
+    outputs = await model.gather([model.scheduler.submit_image(image) for image in images])
 
     def reply() -> bytes:
         predictions = [
@@ -48,7 +48,7 @@ async def classify(model: ServedModel, request: web.Request, ticket: Ticket) -> 
                     p.indices, p.labels, p.probabilities, strict=True
                 )
             ]
-            for p in model.classifier.rank(logits, top_k)
+            for p in model.classifier.predictions(outputs, top_k)
         ]
         return msgspec.json.encode({"predictions": predictions})
 
@@ -66,8 +66,8 @@ async def infer(model: ServedModel, request: web.Request, ticket: Ticket) -> web
     ticket.charge(copied_bytes + count * sum(model.spec.output_widths) * _RAW_BYTES + text_bytes)
 
     batch = await _convert(partial(_read_input, tensor, raw), len(tensor.data))
-    rows = await model.gather(model.scheduler.submit_tensor(batch))
-    reply, headers = await _convert(partial(_reply, model, message.id, wanted, rows), text_bytes)
+    outputs = await model.gather(model.scheduler.submit_tensor(batch))
+    reply, headers = await _convert(partial(_reply, model, message.id, wanted, outputs), text_bytes)
     return web.Response(body=reply, headers=headers)
 
 
@@ -130,10 +130,10 @@ def _read_input(tensor: Tensor, raw: memoryview) -> NDArray[Any]:
 
 
 def _reply(
-    model: ServedModel, id: str | None, wanted: dict[str, tuple[bool, int]], rows: Logits
+    model: ServedModel, id: str | None, wanted: dict[str, tuple[bool, int]], outputs: Outputs
 ) -> tuple[bytes, dict[str, str]]:
-    model.classifier.require_finite(rows)
-    outputs, labels = model.spec.split_outputs(rows), model.labels
+    model.classifier.require_finite(outputs)
+    labels = model.labels
     tensors = [
         (name, kserve.classification(outputs[name], k, labels) if k else outputs[name], is_binary)
         for name, (is_binary, k) in wanted.items()

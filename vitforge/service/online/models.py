@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from vitforge.engines.runner import Logits
 from vitforge.errors import DeviceLostError
 from vitforge.names import INPUT
+from vitforge.outputs import Outputs, join_batches
 from vitforge.runtime.batcher import Job
 from vitforge.runtime.classifier import Classifier
 from vitforge.runtime.scheduler import Scheduler
@@ -41,11 +39,11 @@ class ServedModel:
         """Why it is not ready. While any replica is left, it still answers."""
         return next((replica.fault for replica in self.classifier.replicas if replica.fault), None)
 
-    async def gather(self, jobs: Sequence[Job]) -> Logits:
+    async def gather(self, jobs: Sequence[Job]) -> Outputs:
         """The jobs' rows. If one fails, or the client leaves, the others are dropped."""
         self.metrics.depth.inc(images := sum(job.size for job in jobs))
         try:
-            return np.concatenate([await asyncio.wrap_future(job) for job in jobs])
+            return join_batches([await asyncio.wrap_future(job) for job in jobs])
         finally:
             self.metrics.depth.dec(images)
             for job in jobs:

@@ -17,6 +17,10 @@ class ModelConfig:
     num_classes: int = 1000
     drop_path_rate: float = 0.0
 
+    def as_in_library(self, origin: str) -> "ModelConfig":
+        """This config, adjusted to compute what the library `origin` does with the same weights."""
+        return self
+
     def drop_rates(self) -> list[list[float]]:
         """Each stage's stochastic-depth rates, rising evenly from 0 through the network."""
         rates = torch.linspace(0, self.drop_path_rate, sum(self.depths), device="cpu")

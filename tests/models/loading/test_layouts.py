@@ -20,8 +20,8 @@ from tests.support.miniatures import onnx_logits, scramble, torch_logits, traced
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
 from vitforge.models import create_model, register_with_timm
-from vitforge.models.loading.layouts import standard_merge_order
 from vitforge.models.loading.sources import resolve
+from vitforge.models.swin.layouts import standard_merge_order
 from vitforge.options import ExportOptions
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 4, 8]

@@ -1,4 +1,4 @@
-"""From what the user names as MODEL to the model and all that a bundle must know of it."""
+"""Turn the user's MODEL argument into a loaded model and the ModelSpec for its bundle."""
 
 import os
 import re
@@ -20,12 +20,12 @@ from vitforge.models.catalogue import (
     name_of,
     parse_architecture,
 )
+from vitforge.models.family import Family
 from vitforge.models.loading import layouts, weights
 from vitforge.models.loading.checkpoints import Checkpoint, read_hub, read_local, read_module
 from vitforge.models.loading.metadata import Metadata, read_metadata
 from vitforge.models.loading.recipes import choose_classes, choose_preprocess
 from vitforge.models.pixels import output_shapes
-from vitforge.models.swin import config as swin_config
 from vitforge.options import ExportOptions
 from vitforge.tasks.table import task_for, task_of
 
@@ -48,11 +48,11 @@ class Source:
 
 def resolve(given: ModelInput, options: ExportOptions) -> Source:
     checkpoint = _read(given, options)
-    layout, tensors = layouts.translate(checkpoint.tensors)
+    family, layout, tensors = layouts.translate(checkpoint.tensors)
     metadata = read_metadata(checkpoint)
     # Old timm shares Microsoft's names, but not its preprocessing or padding.
     origin = "timm" if metadata.library == "timm" else layout.origin
-    config = _architecture(checkpoint, tensors, layout.family, origin, metadata, options)
+    config = _architecture(checkpoint, tensors, family, origin, metadata, options)
     preprocess = choose_preprocess(origin, config, metadata, options)
     model = weights.fill(tensors, config)
 
@@ -110,7 +110,7 @@ def _read(given: ModelInput, options: ExportOptions) -> Checkpoint:
 def _architecture(
     checkpoint: Checkpoint,
     tensors: dict[str, Tensor],
-    family: str,
+    family: Family,
     origin: str,
     metadata: Metadata,
     options: ExportOptions,
@@ -122,12 +122,12 @@ def _architecture(
         changes = {k: v for k, v in changes.items() if k == "windowing" or k.endswith("_eps")}
     elif checkpoint.architecture:
         config = parse_architecture(checkpoint.architecture)
-    elif family == "swin":
-        config = swin_config.from_tensors(tensors, size)
+    elif family.config_from_tensors:
+        config = family.config_from_tensors(tensors, size)
     else:
         config = find_variant(metadata.arch or weights.recognise(tensors, family)).config
-    if isinstance(config, swin_config.SwinConfig) and not checkpoint.architecture:
-        config = replace(config, windowing=swin_config.WINDOWING_OF.get(origin, "microsoft"))
+    if not checkpoint.architecture:
+        config = config.as_in_library(origin)
     if unknown := changes.keys() - {field.name for field in fields(config)}:
         raise InputError(
             f"The model was created with {', '.join(sorted(unknown))}, which vitforge cannot "

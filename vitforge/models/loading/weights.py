@@ -1,4 +1,4 @@
-"""Put a checkpoint's tensors, under timm's names, into the model they belong to and no other."""
+"""Load tensors with timm's names into a model, refusing any that do not fit it exactly."""
 
 import logging
 from dataclasses import replace
@@ -8,14 +8,15 @@ from torch import Tensor
 
 from vitforge.errors import InputError
 from vitforge.models.base import Model, ModelConfig
-from vitforge.models.catalogue import CATALOGUE, family_of
+from vitforge.models.catalogue import family_of
+from vitforge.models.family import Family
 
 log = logging.getLogger(__name__)
 
 
 def fill(tensors: dict[str, Tensor], config: ModelConfig) -> Model:
     """The model of `config` holding `tensors`, with as many classes as their head has."""
-    model, adapted = _hollow(tensors, config)
+    model, adapted = _meta_model(tensors, config)
     if fault := _mismatch(model, adapted):
         raise InputError(f"The checkpoint does not fit this {model.family} model: {fault}.")
     weights = {name: t.detach().to("cpu", torch.float32, copy=True) for name, t in adapted.items()}
@@ -28,14 +29,13 @@ def fill(tensors: dict[str, Tensor], config: ModelConfig) -> Model:
     return model.eval()
 
 
-def recognise(tensors: dict[str, Tensor], family: str) -> str:
-    """The one catalogue model with these tensors' shapes, for a family whose heads do not show."""
+def recognise(tensors: dict[str, Tensor], family: Family) -> str:
+    """The one variant with these tensors' shapes, where shapes do not give the whole config."""
     distances, faults = {}, {}
-    for name, variant in CATALOGUE.items():
-        if family_of(variant.config).family == family:
-            model, adapted = _hollow(tensors, variant.config)
-            distances[name] = len(_shapes(model.state_dict()) ^ _shapes(adapted))
-            faults[name] = _mismatch(model, adapted)
+    for name, variant in family.variants.items():
+        model, adapted = _meta_model(tensors, variant.config)
+        distances[name] = len(_shapes(model.state_dict()) ^ _shapes(adapted))
+        faults[name] = _mismatch(model, adapted)
     nearest = min(distances, key=distances.__getitem__)
     fitting = [name for name, fault in faults.items() if fault is None]
     if not fitting:
@@ -53,12 +53,12 @@ def recognise(tensors: dict[str, Tensor], family: str) -> str:
     return nearest
 
 
-def _hollow(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[Model, dict[str, Tensor]]:
+def _meta_model(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[Model, dict[str, Tensor]]:
     """The model with parameters that have no storage, and `tensors` in the shapes that it holds."""
-    family = family_of(config)
-    head = tensors.get(f"{family.head_name}.weight")
+    model_type = family_of(config).model
+    head = tensors.get(f"{model_type.head_name}.weight")
     with torch.device("meta"):
-        model = family(replace(config, num_classes=0 if head is None else len(head)))
+        model = model_type(replace(config, num_classes=0 if head is None else len(head)))
     return model, model.adapt_weights(tensors)
 
 

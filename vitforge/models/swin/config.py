@@ -1,7 +1,7 @@
 """A Swin's shape, and where its windows fall at a given input size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -21,7 +21,7 @@ TABLE = "layers.{}.blocks.{}.attn.relative_position_bias_table"
 #   detection    pads, then rolls; keeps the window, and always shifts
 # The last two also pad the image to whole patches, where the first two drop the remainder.
 Windowing = Literal["timm", "torchvision", "microsoft", "detection"]
-WINDOWING_OF: dict[str, Windowing] = {"timm": "timm", "torchvision": "torchvision"}
+_WINDOWING_OF: dict[str, Windowing] = {"timm": "timm", "torchvision": "torchvision"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,9 @@ class SwinConfig(ModelConfig):
     def __post_init__(self) -> None:
         if self.windowing not in get_args(Windowing):
             raise InputError(f"Windowing {self.windowing!r} is none of {get_args(Windowing)}.")
+
+    def as_in_library(self, origin: str) -> "SwinConfig":
+        return replace(self, windowing=_WINDOWING_OF.get(origin, "microsoft"))
 
     @property
     def image_padding(self) -> Pair:

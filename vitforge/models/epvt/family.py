@@ -1,0 +1,8 @@
+"""This family's entry in the catalogue."""
+
+from vitforge.models.epvt.layouts import LAYOUTS
+from vitforge.models.epvt.model import Epvt
+from vitforge.models.epvt.variants import VARIANTS
+from vitforge.models.family import Family
+
+EPVT = Family(Epvt, VARIANTS, LAYOUTS)

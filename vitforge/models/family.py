@@ -1,0 +1,59 @@
+"""What the catalogue and the loader need to know about a family of models."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vitforge.models.base import Model, ModelConfig
+
+Tensors = dict[str, Tensor]
+Rename = tuple[str, str | Callable[[re.Match[str]], str]]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A built-in model."""
+
+    config: ModelConfig
+    timm_name: str | None = None
+    timm_tag: str | None = None
+
+    @property
+    def hub_id(self) -> str | None:
+        """Where the published weights are, if there are any."""
+        return self.timm_tag and f"timm/{self.timm_name}.{self.timm_tag}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one library names a family's tensors.
+
+    `marker` is a tensor's name that only this layout has. `renames` are regular-expression
+    substitutions that give timm's names, applied in order; a part of a stacked tensor is renamed
+    to, say, `qkv#q`. `convert` takes a tensor with its new name, and rearranges its values.
+    """
+
+    origin: str
+    marker: str
+    renames: tuple[Rename, ...] = ()
+    convert: Callable[[str, Tensor], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    """The first of `layouts` that fits a checkpoint is used.
+
+    `config_from_tensors` reads the architecture from the tensors' shapes, given the input size if
+    it is known. Without it, a checkpoint that names no architecture is matched against `variants`.
+    """
+
+    model: type[Model]
+    variants: dict[str, Variant]
+    layouts: tuple[Layout, ...]
+    config_from_tensors: Callable[[Tensors, tuple[int, int] | None], ModelConfig] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model.family

@@ -1,0 +1,9 @@
+"""This family's entry in the catalogue."""
+
+from vitforge.models.family import Family
+from vitforge.models.swin.config import from_tensors
+from vitforge.models.swin.layouts import LAYOUTS
+from vitforge.models.swin.model import Swin
+from vitforge.models.swin.variants import VARIANTS
+
+SWIN = Family(Swin, VARIANTS, LAYOUTS, from_tensors)

@@ -1,0 +1,73 @@
+"""How each library names a Swin's tensors."""
+
+import torch
+from torch import Tensor
+
+from vitforge.models.family import Layout, Rename
+
+_TABLE = "relative_position_bias_table"
+# These libraries merge patches at the end of a stage, and timm at the start of the next.
+_MERGE_LATER: Rename = (
+    r"^layers\.(\d+)\.downsample",
+    lambda m: f"layers.{int(m[1]) + 1}.downsample",
+)
+_HEAD: Rename = (r"^(head|classifier)\.(weight|bias)$", r"head.fc.\2")
+_TRANSFORMERS: tuple[Rename, ...] = (
+    (r"^swin\.(encoder\.)?", ""),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^embeddings\.norm", "patch_embed.norm"),
+    (r"^layernorm", "norm"),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
+    (r"attention\.(?:self\.(q)uery|self\.(k)ey|self\.(v)alue|([qkv])_proj)", r"attn.qkv#\1\2\3\4"),
+    (r"attention\.(self|relative_position_bias)\.", "attn."),
+    (r"intermediate\.dense", "mlp.fc1"),
+    (r"output\.dense", "mlp.fc2"),
+    _MERGE_LATER,
+    _HEAD,
+)
+_TORCHVISION: tuple[Rename, ...] = (
+    (r"^features\.0\.0", "patch_embed.proj"),
+    (r"^features\.0\.2", "patch_embed.norm"),
+    (r"^features\.(\d+)\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.blocks.{m[2]}"),
+    (r"^features\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.downsample"),
+    (r"mlp\.0", "mlp.fc1"),
+    (r"mlp\.3", "mlp.fc2"),
+    (r"^head\.\d+", "head"),  # fine-tuning often puts a dropout before it
+    _HEAD,
+)
+_OPENMMLAB: tuple[Rename, ...] = (
+    (r"^backbone\.", ""),
+    (r"^stages", "layers"),
+    (r"^patch_embed\.projection", "patch_embed.proj"),
+    (r"^norm\d+", "norm"),
+    (r"\.w_msa", ""),
+    (r"ffn\.layers\.0\.0", "mlp.fc1"),
+    (r"ffn\.layers\.1", "mlp.fc2"),
+    _MERGE_LATER,
+)
+
+
+def standard_merge_order(channels: int) -> Tensor:
+    """OpenMMLab merges channel by channel, along rows; the others cell by cell, down columns."""
+    return torch.arange(4 * channels).reshape(channels, 4)[:, [0, 2, 1, 3]].T.flatten()
+
+
+def _from_openmmlab(name: str, tensor: Tensor) -> Tensor:
+    if ".downsample." in name:
+        return tensor[..., standard_merge_order(tensor.shape[-1] // 4)]
+    return tensor
+
+
+# Microsoft's layout, which is also old timm's, must come before timm's: the two differ only in
+# that Microsoft's has a merge in stage 0.
+LAYOUTS = (
+    Layout("transformers", "swin.embeddings.norm.weight", _TRANSFORMERS),
+    Layout(
+        "openmmlab", f"backbone.stages.0.blocks.0.attn.w_msa.{_TABLE}", _OPENMMLAB, _from_openmmlab
+    ),
+    Layout("torchvision", f"features.1.0.attn.{_TABLE}", _TORCHVISION),
+    Layout("microsoft", "layers.0.downsample.reduction.weight", (_MERGE_LATER, _HEAD)),
+    Layout("timm", f"layers.0.blocks.0.attn.{_TABLE}"),
+)

@@ -1,4 +1,4 @@
-"""The errors that callers tell apart. Every message says what, why and the remedy."""
+"""vitforge's errors. Each message says what went wrong, why, and what to do about it."""
 
 
 class VitforgeError(Exception):
@@ -14,7 +14,7 @@ class ImageError(InputError):
 
 
 class ReadError(ImageError):
-    """An image's bytes could not be had, which says nothing about the image."""
+    """An image could not be fetched from its storage. The image itself may be fine."""
 
 
 class TooLargeError(ImageError):

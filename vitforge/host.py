@@ -70,7 +70,7 @@ def install_extra(*extras: str) -> str:
 
 @cache
 def _origin() -> str | None:
-    """As pip recorded it (PEP 610). None for a source folder."""
+    """Where pip installed vitforge from (PEP 610), or None for a source folder."""
     beside = metadata.distributions(name="vitforge", path=[str(Path(__file__).parents[1])])
     record = json.loads(next((each.read_text("direct_url.json") for each in beside), None) or "{}")
     if repository := record.get("vcs_info"):

@@ -1,4 +1,4 @@
-"""Names that graphs, bundles and commands share."""
+"""The names of a graph's input and output, and the values of --input and --output."""
 
 from typing import Literal
 

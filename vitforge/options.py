@@ -11,7 +11,8 @@ from vitforge.names import Input, Output
 MAX_BATCH, MAX_BATCH_LIMIT = 64, 1024
 CALIBRATION_IMAGES = 512
 DEPLOY_EVAL_IMAGES = 2000
-# Well inside the INT8 gate's 0.10, at which agreement would seldom pass.
+# Calibration's error budget. It is well under the INT8 gate's 0.10, because an engine with that
+# much error seldom passes on agreement.
 MAX_LOGIT_ERROR = 0.045
 BENCH_BATCHES = (1, 8, 64)
 BENCH_SECONDS = 2.0

@@ -15,12 +15,12 @@ SECONDS_PER_LINE = 30
 def track(steps: Iterable[T], description: str, total: int) -> Iterator[T]:
     if not sys.stderr.isatty():
         log.info("%s", description)
-        told = time.monotonic()
+        logged_at = time.monotonic()
         for done, step in enumerate(steps, 1):
             yield step
-            if time.monotonic() - told > SECONDS_PER_LINE:
+            if time.monotonic() - logged_at > SECONDS_PER_LINE:
                 log.info("%s: %d of %d", description, done, total)
-                told = time.monotonic()
+                logged_at = time.monotonic()
         return
     from rich.console import Console
     from rich.progress import Progress

@@ -48,9 +48,10 @@ class Manifest:
         return [timing for timing in self.timings if _about(timing, engine, here)]
 
     def report(self, engine: Artifact, here: Target) -> ParityReport | None:
-        """The report that decides: any failure, else a pass, and of those the one on most images.
+        """The report that decides the engine's verdict on this target.
 
-        An engine that failed on one image set is not redeemed by an easier set.
+        A failure outranks a pass, so that an easier image set cannot undo it, and a pass outranks
+        an inconclusive run. Among equals, the run on the most images wins.
         """
         reports = [report for report in self.verdicts if _about(report, engine, here)]
         weight = {"inconclusive": 0, "pass": 1, "fail": 2}
@@ -61,12 +62,12 @@ class Manifest:
         return "fail" if check and check.fault else report.verdict if report else None
 
     def with_artifact(self, new: Artifact) -> "Manifest":
-        """Add `new` in place of its predecessor, voiding all that came from that one."""
+        """Add `new`, dropping the artifact that it replaces and everything made from that one."""
         old = self.find(new.kind, new.precision, new.target)
         return self.keeping([*(a for a in self.artifacts if a is not old), new])
 
     def keeping(self, artifacts: list[Artifact]) -> "Manifest":
-        """Hold only `artifacts`, less any artifact or result whose source is then gone."""
+        """Keep only `artifacts`, then drop every artifact or result whose source is gone."""
         # An engine may be its graph's own file, so engines do not count as anyone's source.
         sources = {a.sha256 for a in artifacts if a.kind != "engine"}
         valid = [a for a in artifacts if sources.issuperset(a.sources)]

@@ -71,7 +71,11 @@ class Target:
 
 @dataclass(frozen=True)
 class Artifact:
-    """A file. `sources` are the hashes it was made from, and `recipe` a hash of all else it was."""
+    """A file of the bundle.
+
+    `sources` are the hashes of the artifacts that it was made from. `recipe` is a hash of its other
+    inputs, such as settings and vitforge's version.
+    """
 
     kind: str
     file: str
@@ -128,7 +132,7 @@ class ParityReport:
 
 @dataclass(frozen=True)
 class Timing:
-    """Milliseconds a batch. `scope` is "engine" (input on the device) or "with copies"."""
+    """Milliseconds per batch. `scope` is "engine" (input on the device) or "with copies"."""
 
     engine: str
     target: Target

@@ -31,14 +31,14 @@ LOCK = ".vitforge.lock"
 
 @dataclass
 class Draft(Bundle):
-    """A bundle as it will be when the edit commits. One that `is_throwaway` never does."""
+    """A bundle as it will be once the edit commits. If `is_throwaway`, it is never committed."""
 
     is_throwaway: bool = False
 
     def reusable(
         self, kind: str, precision: str | None, recipe: str, target: Target | None = None
     ) -> Artifact | None:
-        """The artifact already made by `recipe` from today's sources, if its file is sound."""
+        """The artifact already made by `recipe` from the current sources, if it is intact."""
         held = self.manifest.find(kind, precision, target)
         return held if held and held.recipe == recipe and self.is_intact(held) else None
 
@@ -144,7 +144,7 @@ def _transaction(path: Path, model: ModelSpec | None) -> Iterator[Draft]:
 
 
 def _settle(path: Path) -> None:
-    """Give committed files their names, delete those they outdate, and discard the rest.
+    """Give committed files their names, delete those they replace, and discard the rest.
 
     The manifest is read back, not passed in: an interrupt can land on either side of the commit.
     """

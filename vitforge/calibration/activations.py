@@ -1,7 +1,9 @@
-"""Fit a layer's input to an 8-bit grid: code = round((x * gain + offset) / ACTIVATION_SCALE).
+"""Choose how a layer's input is quantised: code = round((x * gain + offset) / ACTIVATION_SCALE).
 
-The step is fixed and the per-channel gain does the scaling. Gains and offsets are rounded to FP16
-here, so that the graph holds exactly the numbers that the weights were fitted to.
+The activation scale is one constant for every layer. The per-channel `gain` does the real scaling,
+and holds the SmoothQuant factors (Xiao et al., 2023); the weights are divided by it. `offset` acts
+as the zero point. Both are rounded to FP16 here, so that the graph holds exactly the numbers that
+the weights were fitted to.
 """
 
 import torch
@@ -9,13 +11,14 @@ from torch import Tensor
 
 from vitforge.calibration.statistics import InputStatistics
 
-# A power of two, so that whole steps are exact in FP16; small, to keep weight scales normal there.
+# A power of two, so that its multiples are exact in FP16. It is small so that the weight scales,
+# which grow as it shrinks, do not become FP16 subnormals.
 ACTIVATION_SCALE = 2.0**-7
 # The share of each channel's range that moves from the input into the weights.
 SMOOTHQUANT_ALPHA = 0.65
-# Fresh images reach further than the calibration set did.
+# Ranges are widened by this factor, since new images exceed those seen in calibration.
 HEADROOM = 1.1
-# A channel's peak is a surprise if it is this many times what every other image reached.
+# A channel's peak is an outlier if it is this many times what every other image reached.
 OUTLIER_RATIO = 1.25
 # GELU never goes below -0.17. An input that stays above this is taken to be one-sided.
 ONE_SIDED = -0.2
@@ -30,9 +33,10 @@ def fit_int8_activation(statistics: InputStatistics, weight: Tensor) -> tuple[Te
 
 
 def fit_fp8_activation(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
-    """FP8's error is relative, so balancing channels gains nothing, and being near zero does.
+    """Return the gain and offset for FP8, which centres the input but uses no SmoothQuant.
 
-    The range seen takes 128 of FP8's 448 steps, which leaves ample room.
+    FP8's error is relative to the value, so balancing channels gains nothing, but moving values
+    towards zero does. The largest value seen maps to 128, well under FP8's maximum of 448.
     """
     is_one_sided = statistics.low.min() > ONE_SIDED
     centre = torch.zeros(()) if is_one_sided else statistics.mean
@@ -42,8 +46,9 @@ def fit_fp8_activation(statistics: InputStatistics) -> tuple[Tensor, Tensor]:
 
 
 def _centred(low: Tensor, high: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Centre each channel on zero, and balance its range against its weights by SmoothQuant."""
     reach = ((high - low) / 2).clamp(min=_TINY)
-    reach = reach.maximum(reach.median())  # a channel that was quiet here need not always be
+    reach = reach.maximum(reach.median())  # a quiet channel may be louder on other images
     importance = weight.norm(dim=0).clamp(min=_TINY)
     balance = importance ** (1 - SMOOTHQUANT_ALPHA) / reach**SMOOTHQUANT_ALPHA
     gain = _as_fp16(balance * 127 * ACTIVATION_SCALE / (HEADROOM * (reach * balance).max()))
@@ -51,11 +56,12 @@ def _centred(low: Tensor, high: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _one_sided(low: Tensor, high: Tensor, second_high: Tensor) -> tuple[Tensor, Tensor]:
-    """After GELU or ReLU: shrink the tall channels, and put the lowest value on the lowest code.
+    """For an input after GELU or ReLU: scale each channel, with one zero point for them all.
 
     Most values lie at or near zero, so channels are not centred and zero stays an exact code.
-    Late channels fire for particular classes, which the calibration set may lack. So every channel
-    gets room for the tallest peak that only one image showed, and only regular giants get more.
+    Channels in late layers fire for particular classes, which the calibration set may lack. So
+    every channel's range covers the largest outlier, meaning a peak that only one image produced.
+    A channel gets a wider range than that only if its own peak needs it.
     """
     outliers = torch.where(high > OUTLIER_RATIO * second_high, high, 0)
     floor = torch.stack([outliers.max(), HEADROOM * high.median(), -low.min()]).max()

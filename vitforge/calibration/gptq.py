@@ -12,7 +12,7 @@ from torch import Tensor
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 PAIR_LIMIT = 128
-# Added to the covariance's diagonal, relative to its mean, against fitting the calibration set.
+# Added to the covariance's diagonal, relative to its mean, to avoid overfitting to the images.
 DAMPING = 0.1
 _BLOCK = 32
 

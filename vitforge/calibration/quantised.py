@@ -18,10 +18,10 @@ from vitforge.calibration.statistics import InputStatistics
 
 @dataclass(frozen=True)
 class QuantisedLinear:
-    """Field names are stored in bundles."""
+    """A quantised linear layer. Its field names are stored in bundles, so they must not change."""
 
-    gain: Tensor  # [inputs]
-    offset: Tensor  # [inputs], or 0-D and a whole number of steps
+    gain: Tensor  # [inputs]: each channel's SmoothQuant factor and scaling
+    offset: Tensor  # [inputs], or 0-D: the zero point times ACTIVATION_SCALE
     codes: Tensor  # int8 or FP8, [inputs, outputs]
     weight_scales: Tensor  # [outputs]
     bias: Tensor  # [outputs]
@@ -44,7 +44,7 @@ def quantise(layer: nn.Linear, statistics: InputStatistics, precision: str) -> Q
     )
     covariance = statistics.covariance * gain * gain[:, None]
     codes, scales = round_weights(layer.weight / gain, covariance, FP8 if is_fp8 else torch.int8)
-    # The bias returns the offset, and makes the output right at the mean input.
+    # The bias cancels the offset, and is corrected so that the output is exact at the mean input.
     mean = statistics.mean
     bias = layer(mean) - (mean * gain + offset) @ codes.float() * scales
     return QuantisedLinear(gain, offset, codes, scales, bias)

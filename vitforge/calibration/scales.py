@@ -1,4 +1,4 @@
-"""Calibrate a model: statistics, then grids and rounding, then the choice of float layers."""
+"""Calibrate a model: gather statistics, quantise each layer, then choose which stay in float."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

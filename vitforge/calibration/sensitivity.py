@@ -17,7 +17,7 @@ def squared_errors(
     quantised: dict[str, QuantisedLinear],
     images: Iterable[Pixels],
 ) -> dict[str, float]:
-    """The squared logit error that each layer would cause alone, from one backward pass an image.
+    """The squared logit error that each layer would cause alone, by one backward pass per image.
 
     The logits are projected on random signs, which keeps their squared length on average. A layer
     moves that projection by its output error times its gradient; tokens count as independent.

@@ -1,4 +1,4 @@
-"""Stream the statistics of each linear layer's input, in memory that no image count changes."""
+"""Stream the statistics of each linear layer's input, in constant memory."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager

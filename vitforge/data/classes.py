@@ -44,7 +44,7 @@ class Classes:
 
     @cached_property
     def _tables(self) -> list[dict[str, list[int]]]:
-        """Synset ids, then first names, then whole names, then any synonym."""
+        """Lookup tables in order of priority: synset ids, first names, whole names, synonyms."""
         tables: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(4)]
         for index, name in enumerate(self.names):
             synonyms = name.split(",")

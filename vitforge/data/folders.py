@@ -75,7 +75,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def walk_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Follows links, which data sets are often assembled from, but not round a loop."""
+    """Follows symbolic links, since data sets are often made of them, but stops at a loop."""
     real = os.path.realpath(folder)
     if real in ancestors:
         return
@@ -105,4 +105,4 @@ def _digest(path: Path) -> str:
                 return hashlib.sha256(file.read()).hexdigest()
     except OSError:
         pass
-    return f"unreadable {path!r}"  # it stays in the sample, for decoding to name and count
+    return f"unreadable {path!r}"  # kept, so that decoding reports and counts it

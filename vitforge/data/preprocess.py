@@ -16,7 +16,8 @@ Pixels = NDArray[np.uint8]
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 MIN_SIDE, MAX_SIDE = 32, 4096
-# Past this many crops' worth of pixels, a sliver of a picture is not resized whole.
+# A very long, thin picture that would resize to more than this many times the crop's area has
+# only its cropped region resized.
 _MAX_RESIZED_CROPS = 64
 
 

@@ -1,4 +1,4 @@
-"""Synthetic pictures that engines check themselves on. They hold nothing of the user's."""
+"""Synthetic pictures that engines check themselves on. They contain no user data."""
 
 import numpy as np
 from PIL import Image, ImageDraw

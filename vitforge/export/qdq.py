@@ -1,6 +1,6 @@
 """Write INT8 or FP8 layers into a graph as the Q/DQ that TensorRT accepts.
 
-That means zero points of 0, one scale for an activation and one a channel for weights:
+That means zero points of 0, one scale for an activation and one per channel for weights:
 
     x -> Mul(gain) -> Add(offset) -> Q -> DQ -> MatMul(DQ(codes)) -> Add(bias)
 """
@@ -25,9 +25,9 @@ def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
         product = nodes[f"{name}/MatMul"]
         smoothed = _apply_gain_and_offset(product, layer)
         weight_codes = _as_numpy(layer.codes)
-        step, zero = np.float32(ACTIVATION_SCALE), np.zeros((), weight_codes.dtype)
-        codes = graphs.insert_before(product, "QuantizeLinear", smoothed, step, zero)
-        x = graphs.insert_before(product, "DequantizeLinear", codes, step, zero)
+        scale, zero = np.float32(ACTIVATION_SCALE), np.zeros((), weight_codes.dtype)
+        codes = graphs.insert_before(product, "QuantizeLinear", smoothed, scale, zero)
+        x = graphs.insert_before(product, "DequantizeLinear", codes, scale, zero)
         scales = layer.weight_scales.numpy()
         weight = graphs.insert_before(
             product,

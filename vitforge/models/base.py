@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Fields are stored by name in bundles and checkpoints: add with a default, never rename."""
+    """Fields are stored by name in bundles. Give a new one a default, and never rename one."""
 
     depths: tuple[int, ...]
     heads: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""The bench stage: how fast each engine is on this machine."""
+"""The bench command: how fast each engine is on this machine."""
 
 import logging
 from collections.abc import Sequence
@@ -37,7 +37,10 @@ def bench(
     device: str | None = None,
     seconds: float = BENCH_SECONDS,
 ) -> BenchResult:
-    """Time each engine that runs here for about `seconds` a figure; record it if writable."""
+    """Time each engine that runs here, for about `seconds` at each batch size.
+
+    The timings are recorded if the bundle is writable.
+    """
     if not batch or not all(1 <= size <= MAX_BATCH_LIMIT for size in batch):
         raise InputError(f"Batch sizes are 1 to {MAX_BATCH_LIMIT}, not {list(batch)}.")
     if not 0 < seconds <= 600:

@@ -1,4 +1,4 @@
-"""The build stage: each graph becomes an engine for each backend on this machine."""
+"""The build command: each graph becomes an engine for each backend on this machine."""
 
 import logging
 import re

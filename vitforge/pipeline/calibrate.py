@@ -1,4 +1,4 @@
-"""The calibration stage: the user's images give the bundle its INT8 and FP8 graphs."""
+"""The calibration command: the user's images give the bundle its INT8 and FP8 graphs."""
 
 import json
 import logging
@@ -75,7 +75,7 @@ def calibrate_into(
 
 
 def calibration_fingerprints(bundle: Bundle, precision: str) -> frozenset[str]:
-    """The images that may not judge an engine of `precision`."""
+    """The images that `precision` was calibrated on, which parity must leave out."""
     if precision not in CALIBRATED:
         return frozenset()
     return frozenset(json.loads(bundle.read(bundle.require("statistics", precision)))["images"])

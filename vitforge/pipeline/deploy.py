@@ -1,4 +1,4 @@
-"""Every stage in turn, as one change to the bundle."""
+"""The deploy command: every other stage in turn, as one change to the bundle."""
 
 import logging
 import os
@@ -102,7 +102,7 @@ def deploy(
         _, errors = build_into(draft, request, reuse=True, precisions=wanted)
         live = source.reference if source else None
         with closing(Evaluation(draft, judging, live, reuse=True)) as evaluation:
-            _try_engines(draft, request, wanted, evaluation)
+            _check_and_time_engines(draft, request, wanted, evaluation)
             if gpu_decode is not None:
                 _switch_gpu_decoding(draft, request, evaluation, gpu_decode)
     return summarise(draft, request, errors)
@@ -141,7 +141,7 @@ def _samples(
     return calibration, judging
 
 
-def _try_engines(
+def _check_and_time_engines(
     draft: Draft, request: Request, precisions: Sequence[str], evaluation: Evaluation
 ) -> None:
     engines = [e for e in require_engines(draft, request) if e.precision in precisions]

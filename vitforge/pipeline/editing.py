@@ -17,9 +17,10 @@ def editing(
     allow_read_only: bool = False,
     with_report: bool = False,
 ) -> Iterator[Draft]:
-    """edit_bundle, after which a report that the bundle had is written again.
+    """Like `edit_bundle`, but if the bundle had a report, it is written again afterwards.
 
-    The old one goes before the commit, so that a kill cannot leave it vouching for new weights.
+    The old report is deleted before the commit, so that a killed command cannot leave it
+    describing weights that have been replaced. `with_report` writes one even if there was none.
     """
     page = Path(bundle, REPORT)
     with edit_bundle(bundle, model=model, allow_read_only=allow_read_only) as draft:

@@ -57,9 +57,10 @@ class Evaluation:
         )
 
     def check_gpu_decoding(self, subject: EngineUnderTest) -> ParityReport:
-        """The engine on the GPU's pixels, against the reference on Pillow's, by the same gate.
+        """Compare the engine on nvJPEG's pixels with the reference on Pillow's, by the same gate.
 
-        Only images that the GPU would decode count, or a folder of PNGs would pass it unseen.
+        Only images that the GPU would decode count. Otherwise a folder of PNGs would pass the
+        decoder without ever running it.
         """
         engine, decoder = subject.engine, open_decoder(self._draft.model, subject.engine)
         target = decoding_target(engine.here)

@@ -1,4 +1,4 @@
-"""The export stage: a model becomes a bundle with its weights and FP32 and FP16 graphs."""
+"""The export command: a model becomes a bundle with its weights and FP32 and FP16 graphs."""
 
 import logging
 from pathlib import Path
@@ -85,7 +85,7 @@ def export_into(draft: Draft, source: "Source") -> None:
 
 
 def _check_against_pytorch(draft: Draft, source: "Source") -> None:
-    """This is what lets fp32.onnx stand in for PyTorch on a machine without it."""
+    """Check fp32.onnx on the probes, so that it can be the reference where torch is absent."""
     from vitforge.models.reference import TorchRunner
 
     spec, images = source.spec, probe_images(draft)

@@ -1,4 +1,4 @@
-"""The parity stage: each engine, or a running server, against the reference."""
+"""The parity command: each engine, or a running server, against the reference."""
 
 import logging
 from contextlib import closing, nullcontext

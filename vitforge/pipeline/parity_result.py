@@ -1,7 +1,7 @@
-"""What a parity run found, and the user's own demands on accuracy.
+"""What a parity run found, and the user's own floors on accuracy.
 
-Parity alone passes a badly retrained model, since the engine is as bad as its reference. Those
-demands concern the model and not the engine, so they are not recorded in the bundle.
+Parity alone passes a badly retrained model, since the engine is as bad as its reference. The floors
+catch that. They concern the model and not the engine, so they are not recorded in the bundle.
 """
 
 import json
@@ -70,7 +70,7 @@ class ParityResult:
 
 
 class AccuracyFloors:
-    """A floor on top-1, and an earlier `parity --json` whose top-1 must be kept up."""
+    """The least top-1 allowed: `min_top1`, or that of `baseline`, an earlier `parity --json`."""
 
     def __init__(self, sample: Sample, min_top1: float | None, baseline: str | Path | None) -> None:
         if min_top1 is not None and not 0 <= min_top1 <= 1:

@@ -1,4 +1,4 @@
-"""The report stage, and keeping a bundle's report true as the bundle changes."""
+"""The report command: write a bundle's report.html."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def report(bundle: str | Path, output: str | Path | None = None) -> Path:
     """Write the bundle's report, by default beside its manifest. It runs no engine."""
     if output is not None:
         return _write(open_bundle(bundle), Path(output))
-    with edit_bundle(bundle) as draft:  # for the lock: another writer would outdate the page
+    with edit_bundle(bundle) as draft:  # locks out writers while the page is made
         return _write(draft, draft.path / REPORT)
 
 

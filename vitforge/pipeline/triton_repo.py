@@ -1,4 +1,4 @@
-"""The triton-repo stage: a bundle as a model of a Triton Inference Server repository."""
+"""The triton-repo command: a bundle as a model of a Triton Inference Server repository."""
 
 import tempfile
 from dataclasses import dataclass

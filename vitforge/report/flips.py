@@ -30,7 +30,7 @@ def flips_page(
         return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
     def surest_first(report: ParityReport) -> list[Flip]:
-        """A flip is the worse, the further apart the reference had the two classes."""
+        """Worst first: those where the reference most clearly preferred its own class."""
         return sorted(
             flips.get(report.name, []),
             key=lambda flip: flip.reference_probabilities[0] - flip.reference_probabilities[1],

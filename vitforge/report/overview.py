@@ -14,7 +14,7 @@ from vitforge.report.pages import render
 from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import with_titles
 
-_LEAST_ERROR = 1e-8  # an engine judged against its own graph has none, which has no logarithm
+_LEAST_ERROR = 1e-8  # the chart is logarithmic, and an engine's error can be exactly 0
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def overview_page(bundle: Bundle, summary: Summary) -> str:
         "report.html",
         name=name,
         summary=summary,
-        # Why there is no default comes with commands that hold the bundle's path.
+        # The reason may quote commands with the bundle's full path, which the page must not show.
         reason=summary.reason.replace(f"{bundle.path.parent}/{name}", name),
         machine=host.cpu_description(),
         rows=with_titles(summary.engines),

@@ -27,7 +27,7 @@ GpuDecoder = Callable[[Sequence[Encoded]], Batch]
 
 SUFFIX = "+nvjpeg"
 INTERPOLATIONS = ("bicubic", "bilinear")
-# Larger pictures, and slivers that resize to a great length, are left to Pillow.
+# Larger pictures, and very long, thin ones, are left to Pillow.
 MAX_PIXELS, MAX_ASPECT = 16_000_000, 4
 _PURPOSE = "Decoding on the GPU"
 
@@ -72,6 +72,7 @@ def open_decoder(model: ModelSpec, engine: Engine) -> GpuDecoder:
 
 
 def proven_decoder(bundle: Bundle, engine: Engine) -> GpuDecoder | None:
+    """The GPU decoder, if `engine` has passed parity through it on this device and version."""
     manifest = bundle.manifest
     passes = (r for r in manifest.verdicts if is_gpu_decoded(r) and r.verdict == "pass")
     if not any(report.engine == engine.artifact.sha256 for report in passes):

@@ -119,7 +119,7 @@ def _fastest(bundle: Bundle, passed: list[Engine]) -> tuple[Engine, str]:
         return passed[0], "it passed parity and is usually the fastest; `vitforge bench` would tell"
 
     def speed(engine: Engine) -> float:
-        # Only batch sizes at which its rivals on that device were timed too are fair.
+        # Compare only at batch sizes that were timed for every candidate on the same device.
         rivals = [other for other in passed if other.here.device == engine.here.device]
         shared = set.intersection(*(set(_speeds(bundle, rival)) for rival in rivals))
         return peak_speed(bundle, engine, shared) or 0.0
@@ -128,7 +128,7 @@ def _fastest(bundle: Bundle, passed: list[Engine]) -> tuple[Engine, str]:
 
 
 def _version_passed_before(bundle: Bundle, engine: Engine) -> str | None:
-    """The other backend version under which `engine` passed here, if it is unjudged under this."""
+    """If `engine` has no verdict under this backend version, an earlier one that it passed in."""
     if bundle.manifest.report(engine.artifact, engine.here):
         return None
     here = engine.here

@@ -1,5 +1,6 @@
-"""Tensors on the wire, by the KServe v2 protocol and Triton's binary and classification extensions.
+"""Tensors on the wire, by the KServe v2 protocol.
 
+Triton Inference Server's binary and classification extensions are supported.
 A message is a JSON object. If a header gives that object's length, raw tensors follow it.
 """
 

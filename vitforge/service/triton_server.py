@@ -20,7 +20,7 @@ _ENUM_FIELDS = ("data_type", "format", "kind")
 
 
 def model_config(name: str, model: ModelSpec, precision: str, platform: str) -> dict[str, Any]:
-    """Triton's ModelConfig, in its JSON form. `dims` leave out the batch."""
+    """The server's ModelConfig, in its JSON form. `dims` leave out the batch."""
     data_type, layout = ("UINT8", "NHWC") if model.input == "uint8" else ("FP32", "NCHW")
     parameters = {
         PRECISION_KEY: precision,
@@ -49,9 +49,9 @@ def model_config(name: str, model: ModelSpec, precision: str, platform: str) -> 
 
 
 def model_files(name: str, model: ModelSpec, precision: str, graph: bytes) -> dict[str, bytes]:
-    """The model's folder, but for `1/model.plan`, which only Triton's own TensorRT can build."""
+    """The model's folder, but for `1/model.plan`, which the server's TensorRT must build."""
     config = model_config(name, model, precision, "tensorrt_plan")
-    config["instance_group"] = [{"count": 2, "kind": "KIND_GPU"}]  # one's copies overlap the other
+    config["instance_group"] = [{"count": 2, "kind": "KIND_GPU"}]  # to overlap copies and compute
     texts = {"build.sh": _build_script(model, precision)}
     if task_of(model).has_classes:
         client = resources.files(__package__) / "triton_server_client.py.txt"

@@ -1,4 +1,4 @@
-"""Time runners. Figures are images a second from preprocessed pixels: no decoding, no HTTP."""
+"""Time runners. Figures are images per second from preprocessed pixels: no decoding, no HTTP."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

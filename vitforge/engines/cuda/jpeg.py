@@ -1,4 +1,4 @@
-"""Decode JPEGs with nvJPEG, through TorchCodec, and resize and crop them where they lie."""
+"""Decode JPEGs with nvJPEG, through TorchCodec, and resize and crop them on the GPU."""
 
 from collections.abc import Sequence
 

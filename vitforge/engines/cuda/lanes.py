@@ -38,7 +38,10 @@ class Buffers:
 
 
 class Executor(Protocol):
-    """`reads_in_place` says that it can take images at any aligned address, not only the lane's."""
+    """A backend's engine on one lane.
+
+    `reads_in_place` says that it can take images at any aligned address, not only the lane's.
+    """
 
     reads_in_place: bool
 
@@ -87,7 +90,7 @@ class _Lane:
 
 
 class LaneRunner:
-    """Takes over `gpu`, and closes it."""
+    """Runs batches in chunks, which alternate between the lanes. It owns `gpu`, and closes it."""
 
     def __init__(
         self, gpu: Gpu, model: ModelSpec, make_executor: Callable[[Buffers], Executor]

@@ -36,18 +36,18 @@ def _widen(graph: ir.Graph) -> None:
 def _use_integer_product(quantise: ir.Node) -> None:
     product = graphs.sole_reader(graphs.sole_reader(quantise))
     weight, add_bias = graphs.source_of(product, 1), graphs.sole_reader(product)
-    x, step, zero = graphs.operand(quantise, 0), graphs.array_of(quantise, 1), UNSIGNED_ZERO
+    x, scale, zero = graphs.operand(quantise, 0), graphs.array_of(quantise, 1), UNSIGNED_ZERO
 
     offset = graphs.source_of(quantise)
     if offset.op_type == "Add" and graphs.array_of(offset, 1).ndim == 0:
-        # A whole number of steps, which the zero point adds for nothing.
-        x, zero = graphs.operand(offset, 0), zero + round(graphs.array_of(offset, 1).item() / step)
+        # The offset is a whole number of codes, so it can move into the zero point at no cost.
+        x, zero = graphs.operand(offset, 0), zero + round(graphs.array_of(offset, 1).item() / scale)
 
-    codes = graphs.insert_before(add_bias, "QuantizeLinear", x, step, np.uint8(zero))
+    codes = graphs.insert_before(add_bias, "QuantizeLinear", x, scale, np.uint8(zero))
     result = graphs.insert_before(
         add_bias,
         "MatMulIntegerToFloat",
-        *(codes, graphs.operand(weight, 0), step, graphs.operand(weight, 1)),
+        *(codes, graphs.operand(weight, 0), scale, graphs.operand(weight, 1)),
         *(np.uint8(UNSIGNED_ZERO), graphs.operand(weight, 2), graphs.operand(add_bias, 1)),
         domain=CONTRIB,
     )

@@ -67,7 +67,7 @@ def open_on_cpu(graph: bytes, model: ModelSpec, *, as_written: bool = False) -> 
 
 
 class CudaRunner:
-    """Takes over `gpu`, and closes it."""
+    """Runs a graph on the CUDA provider. It owns `gpu`, and closes it."""
 
     def __init__(self, graph: bytes, gpu: Gpu, model: ModelSpec) -> None:
         self._ort, self._gpu, self._step = load_onnxruntime("cuda"), gpu, model.max_batch

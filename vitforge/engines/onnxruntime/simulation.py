@@ -21,9 +21,9 @@ def _quantising_from_fp32(data: bytes) -> bytes:
     """ONNX Runtime 1.23 gets QuantizeLinear wrong for FP16. Widening its input changes no code."""
     model = graphs.parse(data)
     for node in [node for node in model.graph if node.op_type == "QuantizeLinear"]:
-        x, step = graphs.operand(node, 0), graphs.array_of(node, 1).astype(np.float32)
+        x, scale = graphs.operand(node, 0), graphs.array_of(node, 1).astype(np.float32)
         node.replace_input_with(
             0, graphs.insert_before(node, "Cast", x, to=ir.DataType.FLOAT.value)
         )
-        node.replace_input_with(1, graphs.constant(model.graph, f"{node.name}.step", step))
+        node.replace_input_with(1, graphs.constant(model.graph, f"{node.name}.scale", scale))
     return graphs.serialise(graphs.tidy(model))

@@ -19,15 +19,16 @@ from vitforge.engines.streams import StreamRunner
 from vitforge.errors import EngineError, UnavailableError
 from vitforge.outputs import Outputs, join_batches
 
-# Importing openvino reports to Intel unless told not to, and from this release it can be told.
+# Importing openvino sends telemetry to Intel. This is the first release that can opt out of it.
 _OLDEST = (2026, 5)
 _PURPOSE = "The openvino backend"
-# How a graph's weight names a side file, which OpenVINO would look for in the working folder.
+# The bytes with which an ONNX weight names a side file. OpenVINO would look for that file in the
+# working folder.
 _SIDE_FILE = b"\x0a\x08location\x12"
 
 
 def openvino_version() -> str:
-    """Found without importing it."""
+    """Read from the package's metadata, without importing it."""
     remedy = host.install_extra("openvino")
     for package in ("openvino", "openvino-telemetry"):
         try:

@@ -24,7 +24,7 @@ def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse(graph):
-        logger.take_errors()  # the same again, less tidily
+        logger.take_errors()  # discarded: the parser lists the same errors more clearly
         errors = "\n".join(str(parser.get_error(i)) for i in range(parser.num_errors))
         raise EngineError(f"{trt.__name__} {trt.__version__} rejects the graph:\n{errors}")
 

@@ -1,4 +1,4 @@
-"""Import TensorRT in either edition, and hear what it has to say."""
+"""Import TensorRT in either edition, and capture its log."""
 
 import logging
 from functools import cache

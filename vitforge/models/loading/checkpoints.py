@@ -29,7 +29,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Tensors as their origin names them, and whatever was said about them.
+    """A checkpoint's tensors, under their library's names, and the metadata stored with them.
 
     `architecture` is our own description. `config` and `processor` are timm's or transformers'
     JSON files, and `trainer` is what a training script stored beside the weights.

@@ -1,4 +1,4 @@
-"""What a checkpoint's own library says of it: preprocessing, class names and architecture."""
+"""Read the preprocessing, class names and architecture from a checkpoint's metadata."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,13 +12,15 @@ from vitforge.models.loading.checkpoints import Checkpoint
 
 # timm keywords that do not change what a trained model computes.
 _HARMLESS = re.compile(r"img_size|num_classes|.*drop.*")
+# timm keywords that can be ignored for a Swin, because its tensors' shapes show them.
 _SHOWN_BY_SWIN = ("embed_dim", "depths", "num_heads", "window_size")
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """`recipe` has any of size, crop, fit, crop_offset, interpolation, mean and std.
+    """What a checkpoint records about its model, in the same form for every library.
 
+    `recipe` has any of size, crop, fit, crop_offset, interpolation, mean and std.
     `changes` are config fields, to apply to the catalogue model `arch`.
     """
 
@@ -67,24 +69,24 @@ def _pair(size: Any) -> tuple[int, int] | None:
     return size and ((size, size) if isinstance(size, int) else tuple(size[-2:]))
 
 
-def _timm(arch: str | None, stated: dict[str, Any], keywords: Any, names: Any) -> Metadata:
-    if stated.get("crop_mode") == "border":
+def _timm(arch: str | None, settings: dict[str, Any], keywords: Any, names: Any) -> Metadata:
+    if settings.get("crop_mode") == "border":
         raise InputError("timm's `border` crop mode is not supported. Set crop_mode to `center`.")
-    if (pooling := stated.get("gp") or stated.get("global_pool") or "avg") != "avg":
+    if (pooling := settings.get("gp") or settings.get("global_pool") or "avg") != "avg":
         raise InputError(f"The model's head pools by {pooling!r}. Only mean pooling is supported.")
     shown = _SHOWN_BY_SWIN if str(arch).startswith("swin") else ()
     keywords = {key: value for key, value in (keywords or {}).items() if key not in shown}
-    size = keywords.get("img_size") or stated.get("input_size") or stated.get("img_size")
+    size = keywords.get("img_size") or settings.get("input_size") or settings.get("img_size")
     recipe = _present(
         size=_pair(size),
-        crop=stated.get("crop_pct"),
-        fit=stated.get("crop_mode") == "squash" and "squash",
-        interpolation=stated.get("interpolation"),
+        crop=settings.get("crop_pct"),
+        fit=settings.get("crop_mode") == "squash" and "squash",
+        interpolation=settings.get("interpolation"),
         # One number serves all three colours.
-        **{key: (list(stated.get(key) or ()) * 3)[:3] for key in ("mean", "std")},
+        **{key: (list(settings.get(key) or ()) * 3)[:3] for key in ("mean", "std")},
     )
     changes = {key: value for key, value in keywords.items() if not _HARMLESS.fullmatch(key)}
-    return Metadata("timm", arch, changes, recipe, names, "in1k" in (stated.get("tag") or ""))
+    return Metadata("timm", arch, changes, recipe, names, "in1k" in (settings.get("tag") or ""))
 
 
 def _transformers(config: dict[str, Any], processor: dict[str, Any]) -> Metadata:

@@ -1,4 +1,8 @@
-"""Settle a model's preprocessing and class names: the user's word, the weights', their origin's."""
+"""Choose a model's preprocessing and class names.
+
+The user's options come first, then the checkpoint's metadata, and last the usual settings of the
+library that it came from.
+"""
 
 import logging
 import os
@@ -15,7 +19,8 @@ from vitforge.options import ExportOptions
 
 log = logging.getLogger(__name__)
 
-# torchvision's published Swin-S and Swin-B, by their first stage's heads and third's depth.
+# The short side that torchvision resizes to for its published Swin-S and Swin-B. The key is the
+# first stage's head count and the third stage's depth.
 _TORCHVISION_SHORT_SIDES = {(3, 18): 246, (4, 18): 238}
 
 

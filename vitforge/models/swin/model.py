@@ -211,7 +211,8 @@ def _fit_table(table: Tensor, config: SwinConfig, stage: int) -> Tensor:
     """Resample a bias table for a map smaller than the window, by timm's own rule."""
     window, side = config.stage_window(stage), math.isqrt(len(table))
     rows = (2 * window[0] - 1) * (2 * window[1] - 1)
-    if len(table) == rows or side >= 2 * config.window:  # the second is another architecture
+    # A table for a larger window than the config's is another architecture, which loading refuses.
+    if len(table) == rows or side >= 2 * config.window:
         return table
     if config.windowing != "timm" or side**2 != len(table):
         raise InputError(

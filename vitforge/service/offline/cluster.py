@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A block is what a lost worker costs, and how often the journal hears of progress.
+# Blocks are kept small: a lost worker's block runs again, and progress is saved per block.
 BLOCKS_PER_ACTOR, BLOCK_IMAGES = 8, (16, 1024)
 
 # The arguments of `load`.

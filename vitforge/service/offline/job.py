@@ -95,7 +95,7 @@ def predict(
 
 
 def _telling_errors(results: Iterable[tuple[Entry, Row]]) -> Iterator[tuple[Entry, Row]]:
-    """The first few, so that a job whose every read fails is noticed at once."""
+    """Log the first few errors, so that a job whose every read fails is noticed at once."""
     shown = 0
     for entry, row in results:
         if row.error and (shown := shown + 1) <= ERRORS_SHOWN:

@@ -16,7 +16,7 @@ from vitforge.service.offline.storage import Entry, is_url, local_entry, open_st
 Place = str | os.PathLike[str]
 
 _GLOB = re.compile(r"[*?[]")
-# What storages call the field that changes with an object's content, the surest first.
+# Storages' names for a field that changes with an object's content, most reliable first.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "modify")
 
 

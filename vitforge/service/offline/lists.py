@@ -22,7 +22,7 @@ def read_list(file: Path) -> Iterator[Entry]:
 
 
 def _base_folder(file: Path) -> Path:
-    """Lists are written both from the working folder and from their own. One line decides."""
+    """Paths may be relative to the working folder or to the list's. One line decides for all."""
     first, others = None, False
     for line in _lines(file):
         if is_url(line) or os.path.isabs(os.path.expanduser(line)):

@@ -61,7 +61,7 @@ def open_storage(url: str) -> tuple[Any, str]:
 
 
 def fetch(entry: Entry) -> Encoded:
-    """A failure that may pass is tried again. Whatever the storage raises is a ReadError."""
+    """A temporary failure is retried. Whatever the storage raises is a ReadError."""
     for pause in RETRY_SECONDS:
         try:
             return _fetch_once(entry)

@@ -13,7 +13,11 @@ from vitforge.service.online.admission import Refusal
 
 
 class Access:
-    """With a key, those who have it. With none, this machine's own programs, unless `no_auth`."""
+    """Decides which requests are allowed.
+
+    If an API key is set, a request must present it. Otherwise only programs on this machine are
+    answered, unless `no_auth` opens the server to everyone.
+    """
 
     def __init__(self, address: str, no_auth: bool) -> None:
         self._key, self._no_auth = api_key(), no_auth

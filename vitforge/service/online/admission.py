@@ -29,7 +29,7 @@ def image_bytes(model: ModelSpec) -> int:
 
 
 def limits_for(models: Iterable[ModelSpec], given: dict[str, int]) -> Limits:
-    """What was not given admits at least a full batch of each model, as raw tensors."""
+    """Raise the limits that the user did not set, until each model's full raw batch fits."""
     usual = Limits()
     body, images, queued = usual.max_body_bytes, usual.max_images, usual.max_queued_bytes
     for model in models:

@@ -1,4 +1,4 @@
-"""What the server has done, for Prometheus and for Triton's statistics extension."""
+"""The server's metrics, for Prometheus and for Triton Inference Server's statistics extension."""
 
 import threading
 import time

@@ -19,7 +19,7 @@ WATCH_SECONDS, HUNG_SECONDS = 5.0, 60.0
 
 
 class ServedModel:
-    """Self-checked on being made, whatever the bundle records. That also warms the engines."""
+    """Creating one self-checks its engines, whatever the bundle records, which also warms them."""
 
     def __init__(
         self, name: str, classifier: Classifier, metrics: Metrics, max_pixels: int

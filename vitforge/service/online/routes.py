@@ -32,7 +32,8 @@ _PAGE_POLICY = (
 )
 # Orchestrators probe these with no key, and the page holds nothing of the models.
 _OPEN = {"/v2/health/live", "/v2/health/ready", *_PAGE}
-_NOT_READY = 400  # the protocol says "4xx for false", and Triton uses this one
+# The protocol says "4xx for false", and Triton Inference Server uses this one.
+_NOT_READY = 400
 _CLIENT_LEFT = 499
 
 
@@ -146,7 +147,7 @@ class Routes:
 
 
 async def _send(reply: web.Response, request: web.Request) -> None:
-    """While the request is still charged, so that replies which nobody reads cannot pile up."""
+    """Send the reply while the request is still charged, so that unread replies cannot pile up."""
     if request.transport is None:
         raise ConnectionResetError
     timer = asyncio.get_running_loop().call_later(TRANSFER_SECONDS, request.transport.abort)

@@ -82,7 +82,7 @@ def test_exported_pooling_is_exact(length, expected, shape):
     ramp = np.arange(length, dtype=np.uint8).reshape(shape)
     graph = trace(Calling(lambda x: ops.adaptive_pool(x, 7)), torch.from_numpy(ramp))
     wanted = np.broadcast_to(np.reshape(expected, shape), (1, 7, 7, 1))
-    np.testing.assert_allclose(onnx_logits(graph, ramp), wanted.reshape(1, 49), atol=1e-6)
+    np.testing.assert_allclose(onnx_logits(graph, ramp), wanted.reshape(1, 7, 7, 1), atol=1e-6)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

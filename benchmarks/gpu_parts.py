@@ -33,7 +33,7 @@ from vitforge.verify.self_check import read_probes, row_errors
 Result = dict[str, Any]
 TENSORRT_BACKENDS = ("tensorrt", "tensorrt-rtx")
 # Not all of tests/: the others import packages that a GPU machine need not have.
-TEST_PATHS = ("tests/kernels", "tests/engines", "tests/runtime", "tests/test_examples.py")
+TEST_PATHS = ("tests/engines", "tests/runtime", "tests/test_examples.py")
 TEST_PARTS = {
     "kernels": ["-m", "kernels", "-k", "not test_network"],
     "networks": ["-m", "kernels", "-k", "test_network"],

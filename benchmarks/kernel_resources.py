@@ -19,11 +19,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from vitforge.calibration.quantised import QuantisedLinear
-from vitforge.data.preprocess import Preprocess
-from vitforge.kernels.launching import Launch, Tiling
-from vitforge.kernels.network import fuse
+from vitforge.calibration.quantised import QuantisedLinear, serialise_layers
+from vitforge.engines.fused.gpu.launching import Launch, Tiling
+from vitforge.engines.fused.gpu.network import load_network
+from vitforge.engines.fused.quantising import with_quantised_layers
+from vitforge.export.program import write_program
 from vitforge.models import create_model
+from vitforge.models.pixels import folded
 
 # The most that one block may have, from the CUDA programming guide's table of capabilities.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -34,17 +36,20 @@ def launches_of(name: str) -> Iterator[Launch]:
     """Every launch of the model in every precision, recorded and not run."""
     model = create_model(name, depths=(2, 2, 2, 2))
     size, found = model.config.size, []
-    for dtype in CODES.values():
+    program = write_program(folded(model, mean=(0, 0, 0), std=(1, 1, 1)))
+    for precision, dtype in CODES.items():
         layers = {
             path: QuantisedLinear(
-                *torch.ones(2, layer.in_features),
+                *(torch.ones(layer.in_features) for _ in range(2)),
                 torch.zeros(layer.weight.T.shape, dtype=dtype),
-                *torch.ones(2, layer.out_features),
+                *(torch.ones(layer.out_features) for _ in range(2)),
             )
             for path, layer in model.named_modules()
             if dtype and isinstance(layer, torch.nn.Linear)
         }
-        network = fuse(model, Preprocess(size, size), layers, torch.device("cpu"))
+        scales = serialise_layers(layers, precision)
+        quantised = with_quantised_layers(program, scales, layers, keep_floats=True)
+        network = load_network(quantised, torch.device("cpu"))
         network(found.append, torch.zeros((1, *size, 3), dtype=torch.uint8))
     return iter(found)
 

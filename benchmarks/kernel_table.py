@@ -11,9 +11,9 @@ import torch
 
 from vitforge.bundle import Artifact, Bundle
 from vitforge.engines.cuda.driver import Gpu
-from vitforge.kernels import backend
-from vitforge.kernels.launching import Launch
-from vitforge.kernels.tuning import batch_buckets, replaying
+from vitforge.engines.fused.gpu import runner
+from vitforge.engines.fused.gpu.launching import Launch
+from vitforge.engines.fused.gpu.tuning import batch_buckets, replaying
 
 
 def profile(
@@ -34,13 +34,13 @@ def profile(
         found[call.key].append((here.seconds_for(partial(launch, call)), floors))
 
     with closing(Gpu(0)) as gpu, gpu.current():
-        here = backend.TorchGpu(0, gpu.stream())
+        here = runner.TorchGpu(0, gpu.stream())
         with here.current():
             source, copy = torch.empty((2, copy_bytes), dtype=torch.uint8, device=here.device)
             byte_rate = 2 * copy_bytes / here.seconds_for(partial(copy.copy_, source))
             square = torch.randn(side, side, device=here.device).half()
             flop_rate = 2 * side**3 / here.seconds_for(partial(torch.mm, square, square))
-            network = backend.network_of(bundle, str(engine.precision), here.device)
+            network = runner.network_of(bundle, str(engine.precision), here.device)
             images = torch.from_numpy(batch[np.arange(size) % len(batch)]).to(here.device)
             network(record, images)
             whole = here.seconds_for(partial(network, launch, images))

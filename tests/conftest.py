@@ -106,7 +106,9 @@ def stand_in(monkeypatch):
     driver = fakes.Driver()
     trt = fakes.tensorrt(driver)
     monkeypatch.setattr("vitforge.engines.cuda.driver.load_driver", lambda: driver)
-    monkeypatch.setattr("vitforge.kernels.backend.TorchGpu", partial(fakes.TorchGpu, driver))
+    monkeypatch.setattr(
+        "vitforge.engines.fused.gpu.runner.TorchGpu", partial(fakes.TorchGpu, driver)
+    )
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
     monkeypatch.setitem(
         sys.modules, "tensorrt_rtx", fakes.tensorrt(driver, "tensorrt_rtx", "1.7.1")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vitforge.service.online.server import serve
     from vitforge.tasks.results import Prediction
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Classifier", "Prediction", "Preprocess", "deploy", "load", "predict", "serve"]
 
 _MODULES = {

@@ -29,6 +29,10 @@ class UnavailableError(VitforgeError):
     """A package, device or engine that the job needs is absent or stale."""
 
 
+class UnsupportedError(UnavailableError):
+    """A backend is installed, but cannot take this model or this CPU."""
+
+
 class EngineError(VitforgeError):
     """A backend failed to build, load or run an engine."""
 

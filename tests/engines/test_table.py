@@ -8,7 +8,7 @@ from vitforge import pipeline
 from vitforge.bundle import edit_bundle, open_bundle
 from vitforge.engines.backend import BuiltEngine
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
-from vitforge.errors import UnavailableError
+from vitforge.errors import UnavailableError, UnsupportedError
 
 
 class FromScales(OnnxRuntimeCpu):
@@ -16,9 +16,9 @@ class FromScales(OnnxRuntimeCpu):
 
     name, precisions, refusal = "other", ("int8",), None
 
-    def supports(self, model):
+    def supports(self, bundle):
         if self.refusal:
-            raise UnavailableError(self.refusal)
+            raise UnsupportedError(self.refusal)
 
     def build(self, bundle, graph, gpu_index=0):
         sources = (bundle.require("scales", graph.precision), bundle.require("probes"))

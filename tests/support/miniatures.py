@@ -14,6 +14,8 @@ from vitforge.models.pixels import PixelModel, folded
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIZE = (56, 56)
 CLASSES = 10
+# What makes an EPVT a PVTv2.
+PVT = {"lpm": False, "sif_conv": False, "attention_norm": "before", "activation": "gelu"}
 AWKWARD_NAMES = [f'=<img src=x onerror=alert({n})> "é", {n}' for n in range(CLASSES)]
 
 

@@ -1,6 +1,5 @@
 """One linear layer in INT8 or FP8."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import safetensors.torch
@@ -55,11 +54,3 @@ def serialise_layers(layers: dict[str, QuantisedLinear], precision: str) -> byte
         f"{name}.{part}": t for name, layer in layers.items() for part, t in vars(layer).items()
     }
     return safetensors.torch.save(parts, {"precision": precision})
-
-
-def parse_layers(data: bytes) -> dict[str, QuantisedLinear]:
-    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in safetensors.torch.load(data).items():
-        name, _, part = key.rpartition(".")
-        parts[name][part] = tensor
-    return {name: QuantisedLinear(**fields) for name, fields in parts.items()}

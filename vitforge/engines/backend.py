@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from vitforge.bundle import Artifact, Bundle, ModelSpec, Target
+from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.engines.runner import Runner
 
 DeviceKind = Literal["cpu", "cuda"]
@@ -42,10 +42,10 @@ class Backend(Protocol):
         Raises UnavailableError, with the remedy, if the backend cannot run on this machine.
         """
 
-    def supports(self, model: ModelSpec) -> None:
-        """Raise UnavailableError, with the reason, if the backend cannot take this model.
+    def supports(self, bundle: Bundle) -> None:
+        """Raise UnsupportedError, with the reason, if the backend cannot take this bundle's model.
 
-        A build then skips the backend, and fails only if no backend that was asked for is left.
+        A build then says so and goes on. It fails only if no backend that was asked for is left.
         """
         return
 

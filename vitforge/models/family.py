@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vitforge.models.base import Model, ModelConfig
+from vitforge.models.steps import Backbone, Names
 
 Tensors = dict[str, Tensor]
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
@@ -45,6 +46,7 @@ class Layout:
 class Family:
     """The first of `layouts` that fits a checkpoint is used.
 
+    `walk` writes a folded model as the steps of a fused program.
     `config_from_tensors` reads the architecture from the tensors' shapes, given the input size if
     it is known. Without it, a checkpoint that names no architecture is matched against `variants`.
     """
@@ -52,6 +54,7 @@ class Family:
     model: type[Model]
     variants: dict[str, Variant]
     layouts: tuple[Layout, ...]
+    walk: Callable[[Model, Names], Backbone]
     config_from_tensors: Callable[[Tensors, tuple[int, int] | None], ModelConfig] | None = None
 
     @property

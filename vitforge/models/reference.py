@@ -13,7 +13,7 @@ from vitforge.engines.runner import Batch
 from vitforge.models.base import Model
 from vitforge.models.catalogue import parse_architecture
 from vitforge.models.loading import weights
-from vitforge.models.pixels import PixelModel, as_tuple
+from vitforge.models.pixels import PixelModel, as_tuple, folded
 from vitforge.outputs import Outputs, join_batches
 from vitforge.tasks.table import task_for
 
@@ -56,3 +56,9 @@ def source_model(bundle: Bundle) -> Model:
     """The bundle's model with its untouched FP32 weights."""
     tensors = safetensors.torch.load(bundle.read(bundle.require("weights")))
     return weights.fill(tensors, parse_architecture(bundle.model.architecture))
+
+
+def folded_model(bundle: Bundle) -> PixelModel:
+    """The bundle's model as calibration and the fused program see it: folded, and taking bytes."""
+    spec = bundle.model
+    return folded(source_model(bundle), spec.preprocess.mean, spec.preprocess.std, spec.output)

@@ -1,5 +1,6 @@
 """The build command: each graph becomes an engine for each backend on this machine."""
 
+import importlib.util
 import logging
 import re
 import shlex
@@ -7,16 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitforge import __version__
-from vitforge.bundle import Artifact, Bundle, Draft, ModelSpec, Target, open_bundle
+from vitforge.bundle import Artifact, Bundle, Draft, Target, open_bundle
 from vitforge.bundle.manifest import recipe_of
 from vitforge.engines.backend import Backend, BuiltEngine
 from vitforge.engines.engine import Engine
 from vitforge.engines.request import Request, survey
 from vitforge.engines.tensorrt import trtexec as trtexec_program
 from vitforge.engines.tensorrt.backend import TensorRt
-from vitforge.errors import EngineError, InputError, UnavailableError
+from vitforge.errors import EngineError, InputError, UnavailableError, UnsupportedError
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.pipeline.fused_program import add_program
 from vitforge.progress import track
 from vitforge.report.summary import Summary, summarise
 
@@ -90,10 +92,12 @@ def build_into(
     draft: Draft, request: Request, *, reuse: bool, precisions: Sequence[str] | None = None
 ) -> tuple[list[Artifact], list[str]]:
     """Returns the engines, and the errors of those that failed: one does not stop the others."""
+    if not draft.manifest.find("program") and importlib.util.find_spec("torch"):
+        add_program(draft)  # bundles that 0.1.0 wrote have none
     sources = [g for g in _graphs(draft, request) if not precisions or g.precision in precisions]
     jobs = [
         (backend, graph, target)
-        for backend, target in _build_targets(request, draft.model).items()
+        for backend, target in _build_targets(request, draft).items()
         for graph in sources
         if graph.precision in backend.precisions
     ]
@@ -129,17 +133,21 @@ def _trtexec_request(precision: str | None, backend: str | None, device: str | N
     return Request(precision, TensorRt.name, device)
 
 
-def _build_targets(request: Request, model: ModelSpec) -> dict[Backend, Target]:
-    """The backends that can build `model` here. Refusals are an error only if all refuse."""
-    targets, refusals = {}, []
+def _build_targets(request: Request, bundle: Bundle) -> dict[Backend, Target]:
+    """The backends that can build `bundle` here. Refusals are an error only if all refuse."""
+    targets, refusals = {}, dict[Backend, UnavailableError]()
     for backend in request.backends():
         try:
-            backend.supports(model)
-            targets[backend] = backend.build_target(request.gpu_index)
+            target = backend.build_target(request.gpu_index)
+            backend.supports(bundle)
+            targets[backend] = target
         except UnavailableError as error:
-            refusals.append(str(error))
+            refusals[backend] = error
     if not targets:
-        raise UnavailableError(" ".join(dict.fromkeys(refusals)))
+        raise UnavailableError(" ".join(dict.fromkeys(map(str, refusals.values()))))
+    for backend, refusal in refusals.items():
+        if isinstance(refusal, UnsupportedError):
+            log.warning("No %s %s engine is built. %s", backend.name, backend.device, refusal)
     return targets
 
 

@@ -58,14 +58,12 @@ def calibrate_into(
         return
     require_torch("Calibrating")
     from vitforge.calibration.scales import Calibration
-    from vitforge.models.pixels import folded
-    from vitforge.models.reference import source_model
+    from vitforge.models.reference import folded_model
 
-    model, preprocess = source_model(draft), draft.model.preprocess
-    images = DistinctImages(sample, preprocess)
+    model, images = folded_model(draft), DistinctImages(sample, draft.model.preprocess)
     calibration = Calibration(
-        folded(model, preprocess.mean, preprocess.std, draft.model.output),
-        model.head_name,
+        model,
+        str(model.model.head_name),
         (image.pixels for image in track(images, "Calibrating", len(sample))),
     )
     settings = {"max_images": len(sample), "max_logit_error": max_logit_error}

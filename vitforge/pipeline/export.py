@@ -1,4 +1,4 @@
-"""The export command: a model becomes a bundle with its weights and FP32 and FP16 graphs."""
+"""The export command: a model becomes a bundle with its weights, float graphs and program."""
 
 import logging
 from pathlib import Path
@@ -20,6 +20,7 @@ from vitforge.options import ExportOptions
 from vitforge.outputs import Outputs, flatten_outputs, join_batches
 from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
+from vitforge.pipeline.fused_program import add_program
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.precisions import FP32
@@ -80,6 +81,7 @@ def export_into(draft: Draft, source: "Source") -> None:
         fp32 = draft.require("graph", "fp32")
         add_graph(draft, "fp16", graphs.serialise(to_fp16(graph)), [fp32], RECIPE)
         draft.add_as_engine(fp32, OnnxRuntimeCpu().build_target(), ENGINE_RECIPE)
+    add_program(draft)
     if not is_current or source.live is not None:
         _check_against_pytorch(draft, source)
 

@@ -67,9 +67,13 @@ class WindowAttention(nn.Module):
         self.register_buffer("mask", mask, persistent=False)
         self.register_buffer("folded_padding", None, persistent=False)
 
+    def position_bias(self) -> Tensor:
+        """[heads, N, N]."""
+        return self.relative_position_bias_table[self.relative_positions].permute(2, 0, 1)
+
     def bias(self) -> Tensor:
         """Position bias plus shift mask, [1, heads or windows * heads, N, N]."""
-        bias = self.relative_position_bias_table[self.relative_positions].permute(2, 0, 1)
+        bias = self.position_bias()
         if self.mask is not None:
             bias = (bias + self.mask[:, None]).flatten(0, 1)
         return bias[None].contiguous()

@@ -7,10 +7,11 @@ holds, or PAD. Rolling, padding, windowing and patch merging are all changes of 
 import numpy as np
 from numpy.typing import NDArray
 
+from vitforge.engines.fused.program import PAD
+
 Pair = tuple[int, int]
 Order = NDArray[np.int64]
 
-PAD = -1
 MASKED = -100.0
 
 

@@ -1,16 +1,15 @@
 """The fused GPU kernels' entry in the table of backends."""
 
 from importlib import metadata
-from typing import Any
 
 from vitforge import __version__, host
-from vitforge.bundle import Artifact, Bundle, ModelSpec, Target
+from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.engines.backend import Backend, BuiltEngine
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.runner import Runner
-from vitforge.errors import UnavailableError
+from vitforge.errors import UnavailableError, UnsupportedError
 
-_PURPOSE = "The fused backend"
+_PURPOSE = "The fused GPU backend"
 _AMPERE = (8, 0)
 
 
@@ -32,17 +31,25 @@ class FusedGpu(Backend):
         version = f"{__version__} (torch {torch}, triton {triton})"
         return Target(self.name, self.device, gpu.name, version)
 
-    def supports(self, model: ModelSpec) -> None:
-        if (model.input, model.output) != ("uint8", "logits"):
-            raise UnavailableError(f"{_PURPOSE} takes uint8 and gives logits. Use another backend.")
+    def supports(self, bundle: Bundle) -> None:
+        if (bundle.model.input, bundle.model.output) != ("uint8", "logits"):
+            raise UnsupportedError(f"{_PURPOSE} takes uint8 and gives logits. Use another backend.")
 
     def build(self, bundle: Bundle, graph: Artifact, gpu_index: int = 0) -> BuiltEngine:
-        return BuiltEngine(_kernels().build_engine(bundle, graph, gpu_index), "json")
+        _require_packages()
+        from vitforge.engines.fused.gpu.runner import build_engine
+        from vitforge.engines.fused.sources import sources_of
+
+        data = build_engine(bundle, graph, gpu_index)
+        return BuiltEngine(data, "json", sources_of(bundle, str(graph.precision)))
 
     def open(self, bundle: Bundle, engine: Artifact, gpu_index: int = 0) -> Runner:
-        return _kernels().open_engine(bundle, engine, gpu_index)
+        _require_packages()
+        from vitforge.engines.fused.gpu.runner import open_engine
+
+        return open_engine(bundle, engine, gpu_index)
 
 
-def _kernels() -> Any:
-    """Imported by name: the kernels are built from the torch models, which are a higher layer."""
-    return host.require("vitforge.kernels.backend", _PURPOSE, host.install_extra("gpu"))
+def _require_packages() -> None:
+    for package in ("torch", "triton"):
+        host.require(package, _PURPOSE, host.install_extra("gpu"))

@@ -3,18 +3,26 @@
 import pytest
 import torch
 
-from tests.support.miniatures import MEAN, STD, relative_error, small_epvt, small_swin, torch_logits
-from vitforge.calibration.quantised import parse_layers, serialise_layers
+from tests.support.miniatures import (
+    MEAN,
+    PVT,
+    STD,
+    relative_error,
+    small_epvt,
+    small_swin,
+    torch_logits,
+)
+from vitforge.calibration.quantised import serialise_layers
 from vitforge.calibration.scales import Calibration
-from vitforge.data.preprocess import Preprocess
 from vitforge.data.probes import make_probes
+from vitforge.engines.fused.gpu.network import load_network
+from vitforge.engines.fused.quantising import with_quantised_layers
 from vitforge.errors import EngineError
-from vitforge.kernels.network import fuse
+from vitforge.export.program import write_program
 from vitforge.models.pixels import folded
 
 pytestmark = pytest.mark.kernels
 
-PVT = {"lpm": False, "sif_conv": False, "attention_norm": "before", "activation": "gelu"}
 MODELS = {
     "swin, narrow to wide": lambda: small_swin(
         (36, 60), width=96, depths=(2, 1, 1), heads=(3, 6, 12)
@@ -28,10 +36,14 @@ MODELS = {
 }
 
 
-def error_of(model, device, layers=None):
+def error_of(model, device, layers=None, precision=None):
     size, launches = model.config.size, []
     images = make_probes(size, 2)
-    network = fuse(model, Preprocess(size, size), layers or {}, device)
+    program = write_program(folded(model, MEAN, STD))
+    if layers:
+        scales = serialise_layers(layers, precision)
+        program = with_quantised_layers(program, scales, layers, keep_floats=True)
+    network = load_network(program, device)
     logits = network(
         lambda x: (launches.append(x), x.run(x.tilings[0])), torch.from_numpy(images).to(device)
     )
@@ -57,8 +69,7 @@ def test_wide_layers_run_in_8_bits(family, precision, stored_as, limit, device):
     calibration = Calibration(
         folded(model, MEAN, STD), model.head_name, make_probes((32, 32), 12, 1)
     )
-    layers = parse_layers(serialise_layers(calibration.scales(precision, 1.0).layers, precision))
-    error, launches = error_of(model, device, layers)
+    error, launches = error_of(model, device, calibration.scales(precision, 1.0).layers, precision)
     assert error < limit
     assert sum(x.name == "linear" and stored_as in x.variant for x in launches) == 5
 

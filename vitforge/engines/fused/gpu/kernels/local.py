@@ -5,17 +5,17 @@ import math
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from vitforge.kernels.launching import Launch, Launcher, tilings
-from vitforge.kernels.linear import Weights
-from vitforge.kernels.tiles import activate, depthwise, layer_norm, row_block, store_with_residual
-
-
-def filter_taps(conv: nn.Conv2d) -> Tensor:
-    """[side * side + 1, C]: a depth-wise convolution's taps, then its bias."""
-    assert conv.bias is not None
-    return torch.cat([conv.weight.flatten(1).T, conv.bias[None]]).contiguous()
+from vitforge.engines.fused.gpu.kernels.linear import Weights
+from vitforge.engines.fused.gpu.kernels.tiles import (
+    activate,
+    depthwise,
+    layer_norm,
+    row_block,
+    store_with_residual,
+)
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings
 
 
 @triton.jit(do_not_specialize=["count"])

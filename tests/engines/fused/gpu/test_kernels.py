@@ -6,18 +6,31 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.miniatures import MEAN, STD, scramble
-from vitforge.kernels import attention, local, mlp, window_block
-from vitforge.kernels.layers import affine_of, half_weights
-from vitforge.kernels.linear import Weights, linear
-from vitforge.kernels.rows import Rows, transform_rows
-from vitforge.kernels.stem import Stem, embed
-from vitforge.models import SwinConfig, ops
+from vitforge.engines.fused.gpu import layers
+from vitforge.engines.fused.gpu.kernels import attention, local, mlp, window_block
+from vitforge.engines.fused.gpu.kernels.linear import Weights, linear
+from vitforge.engines.fused.gpu.kernels.rows import Rows, transform_rows
+from vitforge.engines.fused.gpu.kernels.stem import Stem, embed
+from vitforge.engines.fused.gpu.launching import upload
+from vitforge.models import SwinConfig, ops, steps
 from vitforge.models.folding import fold_norm
 from vitforge.models.pixels import PixelModel
 from vitforge.models.swin import model as swin
-from vitforge.models.swin import windows
+from vitforge.models.swin import walk, windows
 
 pytestmark = pytest.mark.kernels
+
+
+def affine_of(norm):
+    return layers.affine_of(steps.norm(norm), norm.weight.device)
+
+
+def half_weights(layer):
+    return layers.half_weights(steps.linear(layer, {layer: "layer"}), layer.weight.device)
+
+
+def filter_taps(conv):
+    return upload(steps.depthwise(conv).taps, conv.weight.device)
 
 
 def assert_matches(kernel, expected, tolerance=4e-3):
@@ -51,10 +64,10 @@ def layer(device):
 @pytest.mark.parametrize("width", [24, 96, 320])
 def test_residual_and_layer_norm(noise, layer, width):
     x, branch, norm = 300 * noise(3, 7, width), noise(3, 7, width), layer(nn.LayerNorm(width))
-    steps = {"branch": branch, "eps": norm.eps, "affine": affine_of(norm), "activation": "gelu"}
+    options = {"branch": branch, "eps": norm.eps, "affine": affine_of(norm), "activation": "gelu"}
     total = x.float() + branch
-    assert_matches(lambda launch: transform_rows(launch, x, **steps).values, F.gelu(norm(total)))
-    assert_matches(lambda launch: transform_rows(launch, x, **steps).summed, total)
+    assert_matches(lambda launch: transform_rows(launch, x, **options).values, F.gelu(norm(total)))
+    assert_matches(lambda launch: transform_rows(launch, x, **options).summed, total)
 
 
 def test_patch_merging_of_odd_sides(noise, device):
@@ -124,10 +137,8 @@ def shifted_block(layer, width, heads, grid, window):
     block = layer(swin.Block(config, 0, 1))
     block.fold_()
     order = config.window_order(0, 1)
-    attn, device = block.attn, block.attn.qkv.bias.device
-    layout = attention.Windows.of(
-        torch.from_numpy(order).to(device), attn.bias(), heads, attn.folded_padding
-    )
+    step = walk.window_block(block, order, {module: name for name, module in block.named_modules()})
+    layout = attention.Windows.of(step, block.attn.qkv.bias.device)
     return block, layout, config.token_order(0, 1)
 
 
@@ -171,7 +182,8 @@ def test_stem(layer, device, width, side, padding):
     conv, norm = layer(nn.Conv2d(3, width, side, 4, padding)), layer(nn.LayerNorm(width))
     model = PixelModel(conv, MEAN, STD).to(device)
     images = torch.randint(0, 256, (2, 22, 35, 3), dtype=torch.uint8, device=device)
-    stem = Stem.of(conv, norm, model.offset, model.gain)
+    colours = steps.array(torch.stack([model.offset.flatten(), model.gain.flatten()]))
+    stem = Stem.of(steps.convolution(conv, norm, {conv: "conv"}), colours, device)
     assert_matches(
         lambda launch: embed(launch, images, stem), norm(model(images).permute(0, 2, 3, 1))
     )
@@ -184,7 +196,7 @@ def test_lpm_and_sif(noise, layer, width, side):
     second.weight.neg_()
     x, attended = noise(2, 2, 5, 6, width)
     branch, lpm = (
-        (local.filter_taps(conv), affine_of(first)),
+        (filter_taps(conv), affine_of(first)),
         x + first(ops.convolve(conv, x.float())),
     )
     assert_matches(lambda launch: local.add_normed_branches(launch, x, branch, None, 1e-6), lpm)
@@ -202,6 +214,6 @@ def test_lpm_and_sif(noise, layer, width, side):
 def test_cffn_tail(noise, layer, width, hidden, side, activation):
     conv = layer(nn.Conv2d(hidden, hidden, side, padding=side // 2, groups=hidden))
     x, wide, fc = noise(2, 5, 7, width), noise(2, 5, 7, hidden), layer(nn.Linear(hidden, width))
-    arguments = (wide, local.filter_taps(conv), activation, half_weights(fc), x)
+    arguments = (wide, filter_taps(conv), activation, half_weights(fc), x)
     expected = x + fc(getattr(F, activation)(ops.convolve(conv, wide.float())))
     assert_matches(lambda launch: local.convolve_and_project(launch, *arguments), expected)

@@ -18,9 +18,9 @@ from tests.support.miniatures import relative_error, small_swin, torch_logits
 from vitforge import pipeline
 from vitforge.bundle import open_bundle
 from vitforge.data.probes import make_probes
+from vitforge.engines.fused.gpu.launching import Launch
+from vitforge.engines.fused.gpu.tuning import batch_buckets, replaying, tune
 from vitforge.errors import EngineError, UnavailableError
-from vitforge.kernels.launching import Launch
-from vitforge.kernels.tuning import batch_buckets, replaying, tune
 
 SIZE = (32, 32)
 
@@ -103,7 +103,7 @@ def test_every_kernel_compiles_within_each_chips_shared_memory():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.kernel_resources"]
     run = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+        command, cwd=Path(__file__).parents[4], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
     names = {line.partition("(")[0] for line in run.stdout.splitlines() if line[0] != " "}

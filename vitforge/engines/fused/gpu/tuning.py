@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, Tiling
+from vitforge.engines.fused.gpu.network import Network
 from vitforge.errors import EngineError
-from vitforge.kernels.launching import Launch, Launcher, Tiling
-from vitforge.kernels.network import Network
 from vitforge.progress import track
 
 Choices = dict[str, Tiling]

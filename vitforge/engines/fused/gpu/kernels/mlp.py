@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitforge.kernels.launching import Launch, Launcher, tilings
-from vitforge.kernels.linear import Weights
-from vitforge.kernels.tiles import (
+from vitforge.engines.fused.gpu.kernels.linear import Weights
+from vitforge.engines.fused.gpu.kernels.tiles import (
     activate,
     halves,
     multiply,
@@ -16,6 +15,7 @@ from vitforge.kernels.tiles import (
     row_block,
     store_with_residual,
 )
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings
 
 MAX_WIDTH = 256  # wider, the products are bound by arithmetic and the sums outgrow the registers
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitforge.kernels.launching import Launch, Launcher, tilings
-from vitforge.kernels.tiles import activate, normalise, per_column, row_block
+from vitforge.engines.fused.gpu.kernels.tiles import activate, normalise, per_column, row_block
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings
 
 _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from vitforge.kernels.launching import Launch, Launcher, tilings
-from vitforge.kernels.tiles import layer_norm, multiply, per_column, row_block
+from vitforge.engines.fused.gpu.kernels.tiles import layer_norm, multiply, per_column, row_block
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings, upload
+from vitforge.engines.fused.program import Array, Convolution
 
 TAP_BLOCK = 32
 
@@ -30,16 +31,16 @@ class Stem:
     eps: float
 
     @classmethod
-    def of(cls, conv: nn.Conv2d, norm: nn.LayerNorm, offset: Tensor, gain: Tensor) -> "Stem":
-        assert conv.bias is not None
-        flat, width = conv.weight.permute(0, 2, 3, 1).flatten(1), conv.out_channels
-        spare = (0, -flat.shape[1] % TAP_BLOCK, 0, max(16, triton.next_power_of_2(width)) - width)
+    def of(cls, step: Convolution, colours: Array, device: torch.device) -> "Stem":
+        assert step.layer.weight is not None and step.norm.affine is not None
+        width, taps = step.layer.weight.shape
+        spare = (0, -taps % TAP_BLOCK, 0, max(16, triton.next_power_of_2(width)) - width)
         return cls(
-            nn.functional.pad(flat, spare).half().contiguous(),
-            conv.bias,
-            torch.stack([norm.weight, norm.bias]),
-            torch.stack([offset.flatten(), gain.flatten()]),
-            *(conv.kernel_size[0], conv.stride[0], int(conv.padding[0]), norm.eps),
+            nn.functional.pad(upload(step.layer.weight, device), spare).half(),
+            upload(step.layer.bias, device),
+            upload(step.norm.affine, device),
+            upload(colours, device),
+            *(step.side, step.stride, step.padding, step.norm.eps),
         )
 
 

@@ -1,4 +1,4 @@
-"""Build and open `fused` engines. An engine is a tuning: the weights stay the bundle's own."""
+"""Build and open fused GPU engines. An engine holds only tilings; the weights are the program's."""
 
 import json
 from bisect import bisect_left
@@ -11,17 +11,15 @@ import torch
 
 from vitforge.bundle import Artifact, Bundle
 from vitforge.bundle.probes import probe_images
-from vitforge.calibration.quantised import parse_layers
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.cuda.lanes import Buffers, LaneRunner
+from vitforge.engines.fused.gpu.launching import Launcher
+from vitforge.engines.fused.gpu.network import Network, load_network
+from vitforge.engines.fused.gpu.torch_gpu import TorchGpu
+from vitforge.engines.fused.gpu.tuning import batch_buckets, replaying, tune
+from vitforge.engines.fused.sources import program_for
 from vitforge.errors import EngineError, VitforgeError
-from vitforge.kernels.launching import Launcher
-from vitforge.kernels.network import Network, fuse
-from vitforge.kernels.torch_gpu import TorchGpu
-from vitforge.kernels.tuning import batch_buckets, replaying, tune
-from vitforge.models.reference import source_model
 from vitforge.names import OUTPUT
-from vitforge.precisions import CALIBRATED
 
 FP8_CAPABILITY = (8, 9)
 
@@ -57,10 +55,7 @@ def open_engine(bundle: Bundle, engine: Artifact, gpu_index: int) -> LaneRunner:
 
 
 def network_of(bundle: Bundle, precision: str, device: torch.device) -> Network:
-    layers = {}
-    if precision in CALIBRATED:
-        layers = parse_layers(bundle.read(bundle.require("scales", precision)))
-    return fuse(source_model(bundle), bundle.model.preprocess, layers, device)
+    return load_network(program_for(bundle, precision, on_gpu=True), device)
 
 
 class _Executor:

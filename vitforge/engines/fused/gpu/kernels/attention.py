@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitforge.kernels.launching import Launch, Launcher, tilings
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings, upload
+from vitforge.engines.fused.program import PAD, WindowBlock
 
 BIAS_TILE = 64
 
@@ -30,16 +31,14 @@ class Windows:
     fill: Tensor | None
 
     @classmethod
-    def of(cls, tokens: Tensor, bias: Tensor, heads: int, fill: Tensor) -> "Windows":
-        """From a `bias` as ops.window_attention takes it."""
-        count, area = tokens.shape
-        distinct, kinds = bias.reshape(-1, heads, area, area).unique(dim=0, return_inverse=True)
+    def of(cls, block: WindowBlock, device: torch.device) -> "Windows":
+        area = block.windows.shape[1]
         spare = -area % BIAS_TILE
-        padded = torch.nn.functional.pad(distinct, (0, spare, 0, spare))
+        bias = upload(block.bias + block.masks[:, None], device)
+        padded = torch.nn.functional.pad(bias, (0, spare, 0, spare))
         padded[..., area:] = -torch.inf
-        needs_fill = bool((tokens < 0).any())
-        kinds = kinds.expand(count).int().contiguous()
-        return cls(tokens.int(), kinds, padded.half(), fill.half() if needs_fill else None)
+        fill = upload(block.fill, device).half() if PAD in block.windows else None
+        return cls(upload(block.windows, device), upload(block.kinds, device), padded.half(), fill)
 
 
 @triton.jit

@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitforge.kernels.attention import BIAS_TILE, Windows
-from vitforge.kernels.launching import Launch, Launcher, tilings
-from vitforge.kernels.linear import Weights
-from vitforge.kernels.tiles import (
+from vitforge.engines.fused.gpu.kernels.attention import BIAS_TILE, Windows
+from vitforge.engines.fused.gpu.kernels.linear import Weights
+from vitforge.engines.fused.gpu.kernels.tiles import (
     halves,
     multiply,
     normalised_halves,
     project_halves,
     store_with_residual,
 )
+from vitforge.engines.fused.gpu.launching import Launch, Launcher, tilings
 
 MAX_WIDTH = 192  # wider, a window's tokens and their sums no longer fit in registers
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Tile sizes (as the kernel's BLOCK_* constants), num_warps and num_stages.
@@ -60,3 +62,8 @@ def tilings(names: str, *rows: tuple[int, ...]) -> list[Tiling]:
     """Each row gives the BLOCK_<name> sizes, then the warps and the pipeline stages."""
     keys = [*(f"BLOCK_{name}" for name in names), "num_warps", "num_stages"]
     return [dict(zip(keys, row, strict=True)) for row in dict.fromkeys(rows)]
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A contiguous copy of one of a program's arrays, as a kernel's argument."""
+    return torch.tensor(array, device=device).contiguous()

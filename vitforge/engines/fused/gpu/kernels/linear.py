@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vitforge.kernels.launching import LIBRARY, Launch, Launcher, tilings
-from vitforge.kernels.rows import Rows
-from vitforge.kernels.tiles import activate, per_column, row_block
+from vitforge.engines.fused.gpu.kernels.rows import Rows
+from vitforge.engines.fused.gpu.kernels.tiles import activate, per_column, row_block
+from vitforge.engines.fused.gpu.launching import LIBRARY, Launch, Launcher, tilings
 
 
 @dataclass(frozen=True)

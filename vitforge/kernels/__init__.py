@@ -1,1 +1,0 @@
-"""The `fused` backend: Triton kernels, and the models run through them. See docs/fused.md."""

@@ -12,6 +12,8 @@ import vitforge
 from tests.support.miniatures import AWKWARD_NAMES, small_swin, write_images
 from vitforge import pipeline
 from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.fused.cpu.backend import FusedCpu
+from vitforge.engines.openvino.backend import OpenVino
 from vitforge.errors import UnavailableError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -37,15 +39,28 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+OTHER_CPU_BACKENDS = {backend: backend.probe for backend in (FusedCpu, OpenVino)}
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_cpu_backend():
     """Otherwise, which engine is a miniature's default would hang on its timings."""
 
-    def absent():
-        raise UnavailableError("OpenVINO is left to its own tests.")
+    def absent(*_):
+        raise UnavailableError("This backend is left to its own tests.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitforge.engines.openvino.backend.openvino_version", absent)
+        for backend in OTHER_CPU_BACKENDS:
+            patch.setattr(backend, "probe", absent)
+        yield
+
+
+@pytest.fixture(scope="module")
+def every_cpu_backend(deployed_original):
+    """The shared miniature is deployed first, so that it has ONNX Runtime's engines alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        for backend, probe in OTHER_CPU_BACKENDS.items():
+            patch.setattr(backend, "probe", probe)
         yield
 
 

@@ -17,13 +17,7 @@ from vitforge.errors import EngineError, UnavailableError
 
 pytest.importorskip("openvino_telemetry")
 PIXELS = make_probes(SIZE, 11, 7)
-
-
-@pytest.fixture(autouse=True)
-def installed(monkeypatch):
-    monkeypatch.setattr(
-        "vitforge.engines.openvino.backend.openvino_version", openvino_runner.openvino_version
-    )
+pytestmark = pytest.mark.usefixtures("every_cpu_backend")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

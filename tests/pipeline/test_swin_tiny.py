@@ -26,7 +26,7 @@ pytestmark = pytest.mark.real
 
 
 @pytest.fixture(scope="module")
-def summary(sample_data, tmp_path_factory):
+def summary(every_cpu_backend, sample_data, tmp_path_factory):
     """By the README's own command."""
     folder = tmp_path_factory.mktemp("swin")
     for name in ("calibration", "val", "val.txt"):
@@ -50,6 +50,17 @@ def test_every_engine_that_ran_passes_on_800_images(summary):
     assert summary.verdict == "pass"
     if importlib.util.find_spec("tensorrt_rtx"):
         assert sum("tensorrt-rtx" in row.engine for row in summary.engines) == 3
+
+
+def test_the_fused_engine_is_the_default_with_every_layer_in_int8(summary):
+    (default,) = (x for x in pipeline.info(summary.bundle, device="cpu").engines if x.is_default)
+    assert (default.engine, default.status, default.report.images) == (
+        "fused cpu int8",
+        "pass",
+        800,
+    )
+    assert default.report.logit_error <= 0.032
+    assert all(layer["quantised_per_token"] for layer in summary.calibration["int8"]["layers"])
 
 
 def test_file_to_logits_equals_timm(summary, sample_data):

@@ -34,6 +34,18 @@ class QuantisedLinear:
             codes = steps.round().clamp(-128, 127)
         return codes @ self.codes.float() * (ACTIVATION_SCALE * self.weight_scales) + self.bias
 
+    def per_token(self, x: Tensor) -> Tensor:
+        """The INT8 layer as the fused CPU kernels run it, each token's range filling the codes."""
+        # A lone offset only places the fixed scale's zero point, so it is left out of the rounding.
+        outside = self.offset if self.offset.ndim == 0 else torch.zeros(())
+        values = x * self.gain + (self.offset - outside)
+        span = values.amax(-1, keepdim=True).clamp(min=0) - values.amin(-1, keepdim=True).clamp(
+            max=0
+        )
+        scale = span.clamp(min=1e-12) / 254
+        rounded = (values / scale).round() * scale + outside
+        return rounded @ self.codes.float() * self.weight_scales + self.bias
+
 
 @torch.no_grad()
 def quantise(layer: nn.Linear, statistics: InputStatistics, precision: str) -> QuantisedLinear:

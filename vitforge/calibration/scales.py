@@ -11,6 +11,7 @@ from vitforge.calibration.statistics import collect
 from vitforge.data.preprocess import Pixels
 from vitforge.errors import InputError
 from vitforge.models.pixels import PixelModel
+from vitforge.precisions import INT8
 from vitforge.progress import track
 
 SENSITIVITY_IMAGES = 32
@@ -21,18 +22,28 @@ ESTIMATE_MARGIN = 1.5
 
 @dataclass(frozen=True)
 class LayerReport:
-    """`logit_error` is the estimate for this layer alone in 8 bits; squares add across layers."""
+    """`logit_error` is the estimate for this layer alone in 8 bits; squares add across layers.
+
+    `quantised` says that the graph has it in 8 bits. An activation scale for each token has less
+    error than the graph's fixed one, so the same budget lets more be `quantised_per_token`.
+    """
 
     name: str
     multiply_adds: int
     logit_error: float
     quantised: bool
+    quantised_per_token: bool
 
 
 @dataclass(frozen=True)
 class Scales:
-    layers: dict[str, QuantisedLinear]
+    every_layer: dict[str, QuantisedLinear]
     report: list[LayerReport]
+
+    @property
+    def layers(self) -> dict[str, QuantisedLinear]:
+        """Those that the graph has in 8 bits."""
+        return {x.name: self.every_layer[x.name] for x in self.report if x.quantised}
 
 
 class Calibration:
@@ -58,13 +69,19 @@ class Calibration:
             for name, layer in track(layers.items(), f"Rounding {precision} weights", len(layers))
         }
         images = track(self._first, "Weighing each layer's error", len(self._first))
-        squared = sensitivity.squared_errors(self._model, layers, quantised, images)
-        errors = {name: ESTIMATE_MARGIN**2 * error for name, error in squared.items()}
-        in_float = sensitivity.float_layers(errors, costs, max_logit_error)
-        return Scales(
-            {name: layer for name, layer in quantised.items() if name not in in_float},
-            [LayerReport(n, costs[n], errors[n] ** 0.5, n not in in_float) for n in layers],
-        )
+        forms: list[sensitivity.Simulated] = [quantised]
+        if precision == INT8.name:
+            forms.append({name: layer.per_token for name, layer in quantised.items()})
+        errors = [
+            {name: ESTIMATE_MARGIN**2 * error for name, error in squared.items()}
+            for squared in sensitivity.squared_errors(self._model, layers, forms, images)
+        ]
+        floats = [sensitivity.float_layers(each, costs, max_logit_error) for each in errors]
+        report = [
+            LayerReport(n, costs[n], errors[0][n] ** 0.5, n not in floats[0], n not in floats[-1])
+            for n in layers
+        ]
+        return Scales(quantised, report)
 
     def _keeping_first(self, images: Iterable[Pixels]) -> Iterator[Pixels]:
         for image in images:

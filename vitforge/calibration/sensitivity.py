@@ -1,29 +1,31 @@
 """Each layer's share of the INT8 logit error, and which layers therefore stay in float."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from vitforge.calibration.quantised import QuantisedLinear
 from vitforge.calibration.statistics import Layers, watching
 from vitforge.data.preprocess import Pixels
 from vitforge.models.pixels import PixelModel
+
+# By name, what each layer computes in one of its 8-bit forms.
+Simulated = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 def squared_errors(
     model: PixelModel,
     layers: Layers,
-    quantised: dict[str, QuantisedLinear],
+    forms: Sequence[Simulated],
     images: Iterable[Pixels],
-) -> dict[str, float]:
-    """The squared logit error that each layer would cause alone, by one backward pass per image.
+) -> list[dict[str, float]]:
+    """For each form, each layer's squared logit error alone, by one backward pass per image.
 
     The logits are projected on random signs, which keeps their squared length on average. A layer
     moves that projection by its output error times its gradient; tokens count as independent.
     """
     signs = torch.Generator().manual_seed(0)
-    totals, reference = dict.fromkeys(layers, 0.0), 0.0
+    totals, reference = [dict.fromkeys(layers, 0.0) for _ in forms], 0.0
     seen: dict[str, tuple[Tensor, Tensor]] = {}
     with torch.enable_grad(), watching(layers, lambda name, *io: seen.update({name: io})):
         for image in images:
@@ -32,9 +34,10 @@ def squared_errors(
             gradients = torch.autograd.grad(logits, [y for _, y in seen.values()], direction)
             reference += float(logits.detach().square().sum())
             for (name, (x, y)), gradient in zip(seen.items(), gradients, strict=True):
-                error = quantised[name](x.detach()) - y.detach()
-                totals[name] += float((error * gradient).sum(-1).square().sum())
-    return {name: total / max(reference, 1e-30) for name, total in totals.items()}
+                for form, sums in zip(forms, totals, strict=True):
+                    error = form[name](x.detach()) - y.detach()
+                    sums[name] += float((error * gradient).sum(-1).square().sum())
+    return [{name: sum_ / max(reference, 1e-30) for name, sum_ in x.items()} for x in totals]
 
 
 def _flat(result: Tensor | tuple[Tensor, ...]) -> Tensor:

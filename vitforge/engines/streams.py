@@ -52,7 +52,7 @@ class StreamRunner:
         self._sessions.clear()
 
     def _session(self, threads: int) -> Session:
-        """Opened on first use: each holds its own packed copy of the weights."""
+        """Opened on first use: each may hold its own packed copy of the weights."""
         with self._opening:
             if threads not in self._sessions:
                 self._sessions[threads] = self._open(threads)

@@ -1,6 +1,7 @@
 """The table of backends. A new backend is a folder beside this file and one line here."""
 
 from vitforge.engines.backend import Backend
+from vitforge.engines.fused.cpu.backend import FusedCpu
 from vitforge.engines.fused.gpu.backend import FusedGpu
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu, OnnxRuntimeCuda
 from vitforge.engines.openvino.backend import OpenVino
@@ -13,6 +14,7 @@ BACKENDS: tuple[Backend, ...] = (
     TensorRtRtx(),
     FusedGpu(),
     OnnxRuntimeCuda(),
+    FusedCpu(),
     OpenVino(),
     OnnxRuntimeCpu(),
 )

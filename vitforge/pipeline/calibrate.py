@@ -115,7 +115,7 @@ def _add_scales(
     scales = draft.add(
         "scales",
         f"scales.{precision}.safetensors",
-        serialise_layers(found.layers, precision),
+        serialise_layers(found.every_layer, precision),
         [statistics],
         precision=precision,
         recipe=recipe,

@@ -27,11 +27,10 @@ def program_for(bundle: Bundle, precision: str, *, on_gpu: bool) -> Program:
     program = read_program(bundle)
     if precision not in CALIBRATED:
         return program
-    names = {
-        layer["name"]
-        for layer in bundle.require("statistics", precision).details["layers"]
-        if layer["quantised"] or (layer.get("quantised_per_token") and not on_gpu)
-    }
+    layers = bundle.require("statistics", precision).details["layers"]
+    # 0.1.0 did not record the choice per token, and kept only the graph's layers' scales.
+    key = "quantised" if on_gpu else "quantised_per_token"
+    names = {layer["name"] for layer in layers if layer.get(key, layer["quantised"])}
     scales = bundle.read(bundle.require("scales", precision))
     return with_quantised_layers(program, scales, names, keep_floats=on_gpu)
 

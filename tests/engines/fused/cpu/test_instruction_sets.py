@@ -1,0 +1,33 @@
+"""The kernels' tests again, compiled for each other x86 instruction set that this CPU can run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.instruction_sets import LIMITED_TO
+from vitforge.engines.fused.cpu.isa import INSTRUCTION_SETS, cpu_features, instruction_set
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("name", LIMITED_TO)
+def test_kernels_and_models(name):
+    (wanted,) = (each for each in INSTRUCTION_SETS if each.name == name)
+    if wanted == instruction_set():
+        pytest.skip("the other tests run this one")
+    if not wanted.features <= cpu_features():
+        pytest.skip("this CPU cannot run it")
+    environment = os.environ | LIMITED_TO[name] | {"EXPECTED_INSTRUCTION_SET": name}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        HERE / "test_kernels.py",
+        HERE / "test_models.py",
+    ]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout + run.stderr

@@ -1,0 +1,117 @@
+"""Matrix products in 8 and 16 bits, a tile of sums at a time, finished while still in registers."""
+
+from vitforge.engines.fused.cpu.kernels.activations import activate
+from vitforge.engines.fused.cpu.kernels.intrinsics import each_row, inline, kernel
+from vitforge.engines.fused.cpu.kernels.simd import (
+    TILE_ROWS,
+    VECTOR_BYTES,
+    Tile,
+    Vector,
+    dot_bytes,
+    dot_halves,
+    fma,
+    load,
+    load_float,
+    load_index,
+    prefetch,
+    store,
+    tile_of,
+    to_float,
+)
+
+
+@each_row
+def _add_bytes(row: int, sums: Vector, left: int, stride: int, right: Vector) -> Vector:
+    return dot_bytes(sums, load_float(left + row * stride), right)
+
+
+@each_row
+def _add_halves(row: int, sums: Vector, left: int, stride: int, right: Vector) -> Vector:
+    return dot_halves(sums, load_float(left + row * stride), right)
+
+
+@inline
+def multiply_halves(left: int, stride: int, step_bytes: int, right: int, steps: int) -> Tile:
+    """A tile of sums. A step takes two 16-bit values of each row, and one vector of `right`."""
+    sums = tile_of(0)
+    for step in range(steps):
+        sums = _add_halves(
+            sums, left + step * step_bytes, stride, load(right + step * VECTOR_BYTES)
+        )
+    return sums
+
+
+@each_row
+def _dequantise(
+    row: int, sums: Vector, scales: int, weight_scale: Vector, weight_sum: Vector, bias: Vector
+) -> Vector:
+    scale, at_code_zero = load_float(scales + 8 * row), load_float(scales + 8 * row + 4)
+    return fma(to_float(sums) * scale, weight_scale, fma(weight_sum, at_code_zero, bias))
+
+
+@each_row
+def _store(row: int, x: Vector, count: int, order: int, out: int, stride: int) -> None:
+    if row < count:
+        store(out + load_index(order + 4 * row) * stride, x)
+
+
+@each_row
+def _store_sum(
+    row: int, x: Vector, count: int, order: int, out: int, stride: int, residual: int
+) -> None:
+    if row < count:
+        offset = load_index(order + 4 * row) * stride
+        store(out + offset, x + load(residual + offset))
+
+
+@kernel
+def product(
+    first: int,
+    last: int,
+    code_bytes: int,
+    codes: int,
+    codes_stride: int,
+    scales: int,
+    rows: int,
+    weights: int,
+    steps: int,
+    activation: int,
+    residual: int,
+    order: int,
+    out: int,
+    out_stride: int,
+) -> None:
+    """out[order] = residual[order] + activation(codes @ weights), for a range of panels.
+
+    A panel is one vector's width of outputs: `steps` vectors of weights with four bytes a lane,
+    then each output's weight scale, scaled weight sum and bias. `residual` is laid out as `out`
+    is, or is 0 for none. The last tile reads codes and scales past `rows`, and drops those sums.
+    """
+    panel_bytes = (steps + 3) * VECTOR_BYTES
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    # The weights seldom fit the L2 cache, so each step fetches a little of the next panel.
+    ahead_bytes = min(64, panel_bytes // (tiles * steps) + 1)
+    for panel in range(first, last):
+        start = weights + panel * panel_bytes
+        ahead, end, column = start + panel_bytes, start + steps * VECTOR_BYTES, panel * VECTOR_BYTES
+        for top in range(0, rows, TILE_ROWS):
+            left, sums = codes + top * codes_stride, tile_of(0)
+            if code_bytes == 1:
+                for step in range(steps):
+                    prefetch(ahead + step * ahead_bytes)
+                    right = load(start + step * VECTOR_BYTES)
+                    sums = _add_bytes(sums, left + 4 * step, codes_stride, right)
+            else:
+                for step in range(steps):
+                    prefetch(ahead + step * ahead_bytes)
+                    right = load(start + step * VECTOR_BYTES)
+                    sums = _add_halves(sums, left + 4 * step, codes_stride, right)
+            ahead += steps * ahead_bytes
+
+            weight_sum, bias = load(end + VECTOR_BYTES), load(end + 2 * VECTOR_BYTES)
+            tile = _dequantise(sums, scales + 8 * top, load(end), weight_sum, bias)
+            tile, places = activate(tile, activation), order + 4 * top
+            if residual:
+                _store_sum(tile, rows - top, places, out + column, out_stride, residual + column)
+            else:
+                _store(tile, rows - top, places, out + column, out_stride)

@@ -76,7 +76,7 @@ def test_graph_cannot_read_a_side_file(calibrated, tmp_path, monkeypatch):
 
 
 def test_newer_or_damaged_manifest_says_so(deployed):
-    (deployed / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    (deployed / "manifest.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(BundleError, match="Upgrade vitforge"):
         open_bundle(deployed)
     (deployed / "manifest.json").write_text('{"format_version": 1, "mod')

@@ -15,7 +15,7 @@ from vitforge.bundle.records import (
     Verdict,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

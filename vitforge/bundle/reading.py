@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from vitforge.bundle.manifest import FORMAT_VERSION, Manifest
+from vitforge.bundle.migration import migrated
 from vitforge.bundle.records import Artifact, ModelSpec
 from vitforge.errors import BundleError
 from vitforge.precisions import CALIBRATED
@@ -91,7 +92,7 @@ def open_bundle(path: str | Path) -> Bundle:
                 f"{path} has bundle format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade vitforge."
             )
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = migrated(msgspec.json.decode(text, type=Manifest))
     except (FileNotFoundError, NotADirectoryError) as error:
         raise BundleError(
             f"{path} is not a bundle: it has no {MANIFEST}. "

@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -132,6 +133,11 @@ def stand_in(monkeypatch):
     return SimpleNamespace(
         driver=driver, trt=trt, on_device=lambda *a, **k: fakes.OnDevice(driver, *a, **k)
     )
+
+
+@pytest.fixture
+def quick_timings(monkeypatch):
+    monkeypatch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ def assert_parity(bundle: str | Path, images: str | Path, **options: Any) -> Par
     """
     __tracebackhide__ = True
     result = parity(bundle, images, **options)
+    if not options.get("simulate") and any(report.simulated for report in result.reports):
+        raise AssertionError(
+            f"No {options.get('precision')} engine can run here, and a simulation of its graph "
+            "does not stand for one. Check the GPU with `vitforge info`, or pass simulate=True."
+        )
     if failed := [check for check in result.checks if check.verdict != "pass"]:
         lines = [f"{check.name}: {check.verdict}: {check.reason}" for check in failed]
         raise AssertionError("\n".join([*lines, *result.weakest_classes()]))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 
 from tests.support.miniatures import (
@@ -20,14 +21,13 @@ from tests.support.miniatures import (
     torch_logits,
     traced,
 )
-from vitforge import graphs
+from vitforge import graphs, pipeline
 from vitforge.calibration.activations import ACTIVATION_SCALE
 from vitforge.calibration.gptq import round_weights
 from vitforge.calibration.quantised import quantise
 from vitforge.calibration.scales import Calibration
 from vitforge.calibration.sensitivity import float_layers
 from vitforge.calibration.statistics import InputStatistics
-from vitforge.data.loading import batched
 from vitforge.data.probes import make_probes
 from vitforge.engines.onnxruntime.build import int8_engine
 from vitforge.export.fp16 import to_fp16
@@ -51,19 +51,23 @@ def statistics_of(images):
     return statistics
 
 
-def test_scales_do_not_depend_on_batching():
-    model, images = small_swin(), make_probes(SIZE, 10) // 8 + 100
+def test_scales_do_not_depend_on_batching(tmp_path):
+    images = make_probes(SIZE, 10) // 8 + 100
     images[9] = np.random.default_rng(0).integers(0, 2, images[9].shape) * 255
 
-    def flat(images, batch):
-        stream = (image for group in batched(images, batch) for image in np.stack(group))
-        layers = scales_of(model, stream).layers.values()
-        return torch.cat([part.flatten() for layer in layers for part in astuple(layer)])
+    def scales(count, max_batch):
+        (folder := tmp_path / f"{count}-{max_batch}").mkdir()
+        for number, pixels in enumerate(images[:count]):
+            Image.fromarray(pixels).save(folder / f"{number}.png")
+        pipeline.export(
+            small_swin(), bundle := tmp_path / f"b{count}-{max_batch}", max_batch=max_batch
+        )
+        pipeline.calibrate(bundle, folder)
+        return (bundle / "scales.int8.safetensors").read_bytes()
 
-    one = flat(images, 1)
-    assert torch.equal(one, flat(images, 3))
-    assert torch.equal(one, flat(images, 10))
-    assert not torch.equal(one, flat(images[:9], 1)), "the tenth image must count"
+    one = scales(10, 1)
+    assert one == scales(10, 3) == scales(10, 10)
+    assert one != scales(9, 3), "the tenth image, alone in a last batch of three, must count"
 
 
 def test_streamed_statistics_equal_those_of_the_whole():

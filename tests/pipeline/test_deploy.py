@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -18,11 +17,6 @@ from vitforge.errors import InputError, WrongResultError
 from vitforge.models import save_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_gpu", "quick_timings")
-
-
-@pytest.fixture
-def quick_timings(monkeypatch):
-    monkeypatch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
 
 
 def hashes(bundle):

@@ -94,7 +94,7 @@ def test_even_the_int8_gate_fails_a_wrong_shift_mask(summary, sample_data):
     for module in wrong.modules():
         if getattr(module, "mask", None) is not None:
             module.mask = module.mask.flip(0)
-    paths = sorted((sample_data / "imagenet" / "val").iterdir())[:16]
+    paths = sorted((sample_data / "imagenet" / "val").iterdir())[:200]
     images = [LoadedImage(preprocess(path), None, path.name, path) for path in paths]
     counts = compare(
         *(TorchRunner(m, preprocess) for m in (wrong, right)),

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import vitforge
+from tests.support.remedies import follow
 from vitforge import pipeline
 from vitforge.bundle import edit_bundle
+from vitforge.engines.table import BACKENDS
 from vitforge.errors import InputError, UnavailableError, WrongResultError
 
 
@@ -18,6 +20,13 @@ def rewrite(bundle, section, change):
 def set_speeds(bundle, **speeds):
     precision = {r.report.engine: r.precision for r in pipeline.info(bundle).engines if r.report}
     rewrite(bundle, "timings", lambda t: replace(t, images_per_second=speeds[precision[t.engine]]))
+
+
+@pytest.fixture
+def tensorrt_alone(monkeypatch):
+    """Of the GPU backends. The fused one would run in Triton's interpreter, for minutes."""
+    kept = [each for each in BACKENDS if each.name == "tensorrt" or each.device == "cpu"]
+    monkeypatch.setattr("vitforge.engines.request.BACKENDS", kept)
 
 
 def default(bundle, **request):
@@ -59,6 +68,7 @@ def test_pass_is_not_inherited_by_another_cpu(deployed, monkeypatch):
 def test_upgrade_is_not_a_silent_fall_to_a_slower_engine(deployed, monkeypatch):
     import onnxruntime
 
+    set_speeds(deployed, fp32=10.0, int8=20.0)
     before = onnxruntime.__version__
     monkeypatch.setattr(onnxruntime, "__version__", "9.9.9")
     with pytest.raises(UnavailableError, match=rf"{before}, but 9\.9\.9 .*vitforge deploy"):
@@ -91,11 +101,11 @@ def test_engine_from_another_version_or_gpu_names_both_and_the_rebuild(stand_in,
     pipeline.build(calibrated, backend="tensorrt", precision="fp32")
     stand_in.trt.__version__, stand_in.driver.name = "11.0.0.1", "Other GPU"
     both = r"10\.8\.0 on Stand-in GPU.*11\.0\.0 on Other GPU.*vitforge build .* --backend tensorrt"
-    with pytest.raises(UnavailableError, match=both):
+    with pytest.raises(UnavailableError, match=both) as caught:
         default(calibrated)
-    pipeline.build(calibrated, backend="tensorrt", precision="fp32")
+    assert follow(caught.value) == 0
     assert default(calibrated) == "tensorrt cuda fp32"
-    assert len(list(calibrated.glob("engines/*.plan"))) == 2, "both devices keep their engine"
+    assert len(list(calibrated.glob("engines/*fp32.plan"))) == 2, "both devices keep their engine"
 
 
 def right_only_at_batch_1(logits):
@@ -120,7 +130,37 @@ def test_engine_is_checked_on_a_device_that_has_not_run_it(stand_in, calibrated)
     assert not stand_in.driver.memory
 
 
-def test_deploy_on_a_gpu_judges_real_engines_and_simulates_nothing(stand_in, calibrated, images):
-    summary = vitforge.deploy(calibrated, eval=images, backend="tensorrt", precisions=["fp16"])
-    assert (summary.default, summary.verdict) == ("tensorrt cuda fp16", "pass")
-    assert not any("simulated" in row.status for row in summary.engines)
+def test_only_a_stale_default_is_an_error(
+    tensorrt_alone, stand_in, deployed, images, quick_timings
+):
+    vitforge.deploy(deployed, eval=images, backend="tensorrt", precisions=["fp16"])
+    set_speeds(deployed, fp32=10.0, int8=30.0, fp16=20.0)
+    stand_in.trt.__version__ = "11.0.0.1"
+    assert default(deployed) == "onnxruntime cpu int8"
+    assert vitforge.deploy(
+        deployed, eval=images, precisions=["fp32"], backend="onnxruntime"
+    ).default
+
+    set_speeds(deployed, fp32=10.0, int8=30.0, fp16=40.0)
+    with pytest.raises(UnavailableError, match=r"10\.8\.0, but 11\.0\.0") as caught:
+        default(deployed)
+    assert follow(caught.value, DIR=images) == 0
+    assert default(deployed, precision="fp16") == "tensorrt cuda fp16"
+
+
+@pytest.mark.parametrize("verdict", ["pass", "fail"])
+def test_deploy_judges_the_stand_ins_engine_and_not_its_graph(
+    tensorrt_alone, stand_in, calibrated, images, quick_timings, verdict
+):
+    """An error of 2% gets past the FP16 self-check, so only parity on the engine can find it."""
+    stand_in.trt.spoil = lambda logits: logits * (1.02 if verdict == "fail" else 1)
+    summary = vitforge.deploy(calibrated, eval=images, precisions=["fp16"])
+    (row,) = (row for row in summary.engines if row.precision == "fp16")
+    assert (row.engine, row.status, row.report.images) == ("tensorrt cuda fp16", verdict, 40)
+
+
+@pytest.mark.gpu
+def test_deploy_on_a_gpu_judges_real_engines_and_simulates_nothing(calibrated, images):
+    rows = vitforge.deploy(calibrated, eval=images, precisions=["fp16"]).engines
+    judged = [row.report for row in rows if row.report]
+    assert judged and all((r.target.device, r.verdict) == ("cuda", "pass") for r in judged)

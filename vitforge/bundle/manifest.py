@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitforge.bundle.records import (
@@ -26,6 +26,8 @@ class Manifest:
     self_checks: tuple[SelfCheck, ...] = ()
     verdicts: tuple[ParityReport, ...] = ()
     timings: tuple[Timing, ...] = ()
+    # The options that the user has given, by keyword.
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def find(
         self, kind: str, precision: str | None = None, target: Target | None = None
@@ -54,12 +56,28 @@ class Manifest:
         an inconclusive run. Among equals, the run on the most images wins.
         """
         reports = [report for report in self.verdicts if _about(report, engine, here)]
+        # Two precisions' files can be equal, but their gates are not.
+        reports = [report for report in reports if report.precision == engine.precision]
         weight = {"inconclusive": 0, "pass": 1, "fail": 2}
         return max(reversed(reports), key=lambda r: (weight[r.verdict], r.images), default=None)
 
     def verdict(self, engine: Artifact, here: Target) -> Verdict | None:
         check, report = self.self_check(engine, here), self.report(engine, here)
         return "fail" if check and check.fault else report.verdict if report else None
+
+    def with_model(self, model: ModelSpec) -> "Manifest":
+        """Keep all that does not depend on what changed. Nothing depends on the names."""
+        old = self.model
+        if replace(model, name=old.name, classes=old.classes, max_batch=old.max_batch) != old:
+            return Manifest(FORMAT_VERSION, model, settings=self.settings)
+        kept = list(self.artifacts)
+        if model.max_batch != old.max_batch:  # only GPU engines are built for a batch size
+            kept = [
+                a
+                for a in kept
+                if not (a in self.engines and a.target and a.target.device == "cuda")
+            ]
+        return replace(self.keeping(kept), model=model)
 
     def with_artifact(self, new: Artifact) -> "Manifest":
         """Add `new`, dropping the artifact that it replaces and everything made from that one."""
@@ -68,17 +86,20 @@ class Manifest:
 
     def keeping(self, artifacts: list[Artifact]) -> "Manifest":
         """Keep only `artifacts`, then drop every artifact or result whose source is gone."""
-        # An engine may be its graph's own file, so engines do not count as anyone's source.
-        sources = {a.sha256 for a in artifacts if a.kind != "engine"}
-        valid = [a for a in artifacts if sources.issuperset(a.sources)]
+        valid = [
+            artifact
+            for artifact in artifacts
+            if {a.sha256 for a in artifacts if _may_be_source(a, artifact)} >= set(artifact.sources)
+        ]
         if len(valid) < len(artifacts):
             return self.keeping(valid)
         held = {artifact.sha256 for artifact in valid}
+        judged = {(artifact.sha256, artifact.precision) for artifact in valid}
         return replace(
             self,
             artifacts=tuple(valid),
             self_checks=tuple(r for r in self.self_checks if r.engine in held),
-            verdicts=tuple(r for r in self.verdicts if r.engine in held),
+            verdicts=tuple(r for r in self.verdicts if (r.engine, r.precision) in judged),
             timings=tuple(r for r in self.timings if r.engine in held),
         )
 
@@ -96,7 +117,7 @@ class Manifest:
 
 _SECTIONS: dict[type, tuple[str, tuple[str, ...]]] = {
     SelfCheck: ("self_checks", ()),
-    ParityReport: ("verdicts", ("image_set", "reference")),
+    ParityReport: ("verdicts", ("precision", "image_set", "reference")),
     Timing: ("timings", ("batch", "scope")),
 }
 
@@ -104,6 +125,12 @@ _SECTIONS: dict[type, tuple[str, tuple[str, ...]]] = {
 def recipe_of(*settings: Any) -> str:
     """A short hash of JSON data: everything but the source files that decides an artifact."""
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _may_be_source(source: Artifact, made: Artifact) -> bool:
+    """A hash is not enough, since an engine may be its graph's file and two graphs may be equal."""
+    is_own_precision = source.precision in (None, made.precision)
+    return source.kind != "engine" and (is_own_precision or made.kind == "graph")
 
 
 def _about(result: SelfCheck | ParityReport | Timing, engine: Artifact, here: Target) -> bool:

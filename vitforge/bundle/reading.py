@@ -43,7 +43,13 @@ class Bundle:
 
     def read(self, artifact: Artifact) -> bytes:
         """The artifact's bytes, checked against its hash."""
-        remedy = f"Restore it, or run {self._remake(artifact.kind, artifact.precision)}."
+        # An engine that is its graph's own file comes back only with that graph.
+        kind = (
+            artifact.kind
+            if artifact.file.startswith("engines/") or artifact.kind != "engine"
+            else "graph"
+        )
+        remedy = f"Restore it, or run {self._remake(kind, artifact.precision)}."
         final = self.path / artifact.file
         for path in (self.path / INCOMING / artifact.sha256, final):
             if not path.resolve().is_relative_to(self.path.resolve()):

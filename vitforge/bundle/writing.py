@@ -9,6 +9,7 @@ the old manifest (kept in `incoming/` until then) lists.
 import hashlib
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -71,7 +72,7 @@ def edit_bundle(
 ) -> Iterator[Draft]:
     """Lock the bundle and yield a draft, which commits unless the block raises.
 
-    With `model`, the bundle is created if need be, and emptied if it held another model.
+    With `model`, the bundle is created if need be, and loses what depended on another model.
     With `allow_read_only`, an unwritable bundle yields a draft that is thrown away.
     """
     path = Path(path)
@@ -96,6 +97,11 @@ def edit_bundle(
 
 def check_output_folder(path: Path) -> None:
     """Refuse anything but a bundle, an empty folder, or what a killed first export left."""
+    if path.parts and re.fullmatch(r"[a-zA-Z][\w+.-]+:", path.parts[0]):
+        raise BundleError(
+            f"A bundle is a local folder, and {path.parts[0]}// is a URL's start. "
+            "Write it to a folder, and copy that there."
+        )
     if (path / MANIFEST).exists():
         open_bundle(path)
     elif path.exists():
@@ -127,11 +133,11 @@ def _locked(path: Path) -> Iterator[None]:
 def _transaction(path: Path, model: ModelSpec | None) -> Iterator[Draft]:
     before = open_bundle(path).manifest if model is None else _manifest_in(path)
     _settle(path)
-    if model is not None and (before is None or before.model != model):
+    if before is None:
+        assert model is not None
         draft = Draft(path, Manifest(FORMAT_VERSION, model))
     else:
-        assert before is not None
-        draft = Draft(path, before)
+        draft = Draft(path, before.with_model(model) if model else before)
     try:
         yield draft
         if draft.manifest != before:
@@ -161,7 +167,10 @@ def _settle(path: Path) -> None:
                 final.unlink(missing_ok=True)
             elif (staged := incoming / current[file]).exists():
                 final.parent.mkdir(exist_ok=True)
-                os.replace(staged, final)
+                if any(other > file and current[other] == staged.name for other in current):
+                    _write_whole(final, staged.read_bytes(), path)  # a later file is equal to it
+                else:
+                    os.replace(staged, final)
                 _sync_folder(final.parent)
         shutil.rmtree(incoming)
 

@@ -19,6 +19,7 @@ from vitforge.pipeline.export import require_torch
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.pipeline.sampling import sample_images
+from vitforge.pipeline.settings import setting
 from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED
 from vitforge.progress import track
 from vitforge.report.summary import Summary
@@ -34,21 +35,29 @@ def calibrate(
     images: str | Path,
     *,
     precisions: Sequence[str] = DEFAULT_CALIBRATED,
-    max_images: int = CALIBRATION_IMAGES,
-    max_logit_error: float = MAX_LOGIT_ERROR,
+    max_images: int | None = None,
+    max_logit_error: float | None = None,
 ) -> Summary:
-    """Write int8.onnx or fp8.onnx, leaving layers in float to stay within `max_logit_error`."""
+    """Write int8.onnx or fp8.onnx, leaving layers in float to stay within `max_logit_error`.
+
+    A limit that is left out is the one that the bundle was last given, or else the usual one.
+    """
     if not precisions or not set(precisions) <= set(CALIBRATED):
         raise InputError(f"Calibration makes {' and '.join(CALIBRATED)}, not {list(precisions)}.")
-    sample = sample_images(images, max_images)
     with editing(bundle) as draft:
+        sample = sample_images(images, calibration_limit(draft, max_images))
         calibrate_into(draft, sample, precisions, max_logit_error)
     return info(bundle)
 
 
+def calibration_limit(draft: Draft, given: int | None) -> int:
+    return setting(draft, "max_calibration_images", given, CALIBRATION_IMAGES)
+
+
 def calibrate_into(
-    draft: Draft, sample: Sample, precisions: Sequence[str], max_logit_error: float
+    draft: Draft, sample: Sample, precisions: Sequence[str], max_logit_error: float | None
 ) -> None:
+    max_logit_error = setting(draft, "max_logit_error", max_logit_error, MAX_LOGIT_ERROR)
     if not 0 < max_logit_error <= 1:
         raise InputError(f"The logit error budget is above 0 and at most 1, not {max_logit_error}.")
     recipe = recipe_of("calibrate", __version__, sorted(sample.digests), max_logit_error)
@@ -97,10 +106,13 @@ def _add_scales(
     from vitforge.export.qdq import insert_qdq
 
     total = sum(layer.multiply_adds for layer in found.report)
+    # The scales are the same under any budget. It is here so that another voids what was built.
+    budget = settings["max_logit_error"]
+    record = {"precision": precision, "images": sorted(images.fingerprints), "budget": budget}
     statistics = draft.add(
         "statistics",
         f"calibration.{precision}.json",
-        json.dumps({"precision": precision, "images": sorted(images.fingerprints)}).encode(),
+        json.dumps(record).encode(),
         [draft.require("weights")],
         precision=precision,
         recipe=recipe,

@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 from vitforge.bundle import Draft, ModelSpec
 from vitforge.bundle.reading import MANIFEST
+from vitforge.data.classes import Classes
 from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
 from vitforge.errors import InputError, VitforgeError
-from vitforge.options import CALIBRATION_IMAGES, DEPLOY_EVAL_IMAGES, MAX_LOGIT_ERROR, ExportOptions
+from vitforge.options import DEPLOY_EVAL_IMAGES
 from vitforge.pipeline.bench import time_engine
 from vitforge.pipeline.build import build_into
-from vitforge.pipeline.calibrate import calibrate_into
+from vitforge.pipeline.calibrate import calibrate_into, calibration_limit
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.export import export_into, resolve_source
 from vitforge.pipeline.sampling import sample_images
+from vitforge.pipeline.settings import CLASSES, setting
 from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMULATED
 from vitforge.report.summary import Summary, summarise
 from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
@@ -46,9 +48,9 @@ def deploy(
     precisions: Sequence[str] | None = None,
     backend: str | None = None,
     device: str | None = None,
-    max_calibration_images: int = CALIBRATION_IMAGES,
+    max_calibration_images: int | None = None,
     max_eval_images: int = DEPLOY_EVAL_IMAGES,
-    max_logit_error: float = MAX_LOGIT_ERROR,
+    max_logit_error: float | None = None,
     gpu_decode: bool | None = None,
     **options: Any,
 ) -> Summary:
@@ -56,6 +58,7 @@ def deploy(
 
     `images` calibrate INT8 and `eval` images judge; without `eval`, `images` is split. If `model`
     is itself a bundle, that bundle is finished on this machine. See ExportOptions for `options`.
+    A setting that the bundle was given before stays until it is given again.
     `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
     """
     request = Request(None, backend, device)
@@ -76,11 +79,11 @@ def deploy(
             raise next(here for here in found if isinstance(here, Exception))
 
     if _is_bundle(model, bundle, options):
-        source, bundle = None, Path(os.fspath(model))  # type: ignore[arg-type]
+        source, settings, bundle = None, None, Path(os.fspath(model))  # type: ignore[arg-type]
     elif bundle is None:
         raise InputError(f"{model} is not a bundle, so deploy needs a folder to write: -o BUNDLE.")
     else:
-        source = resolve_source(model, Path(bundle), ExportOptions(**options))
+        source, settings = resolve_source(model, Path(bundle), options)
 
     with editing(bundle, model=source.spec if source else None, with_report=True) as draft:
         held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
@@ -88,11 +91,13 @@ def deploy(
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
         calibration, judging = _samples(
             *(images, eval, labels, draft.model),
-            max_calibration_images if eight_bit else None,
+            calibration_limit(draft, max_calibration_images) if eight_bit else None,
             max_eval_images,
         )
-        if source:
-            export_into(draft, source)
+        if source and settings:
+            export_into(draft, source, settings)
+        if labels is None:
+            _name_classes_after_folders(draft, judging, Path(eval or images or ""))
         if calibration:
             calibrate_into(draft, calibration, eight_bit, max_logit_error)
         elif not all(draft.manifest.find("graph", precision) for precision in eight_bit):
@@ -124,21 +129,40 @@ def _samples(
     eval: str | Path | None,
     labels: str | Path | None,
     model: ModelSpec,
-    calibration_limit: int | None,
+    most_to_calibrate: int | None,
     eval_limit: int,
 ) -> tuple[Sample | None, Sample]:
-    """The calibration and evaluation samples. No `calibration_limit` means no calibration."""
-    if eval is not None or calibration_limit is None:
-        calibrates = images is not None and calibration_limit is not None
-        return (
-            sample_images(images, calibration_limit) if images and calibrates else None,
-            sample_images(eval or images or "", eval_limit, model, labels),
-        )
-    whole = sample_images(images or "", calibration_limit + eval_limit, model, labels)
-    split = min(len(whole) // 4, calibration_limit)
+    """The calibration and evaluation samples. No `most_to_calibrate` means no calibration."""
+    if images is None or most_to_calibrate is None:
+        return None, sample_images(eval or images or "", eval_limit, model, labels)
+    if eval is not None and not os.path.samefile(images, eval):
+        calibration = sample_images(images, most_to_calibrate)
+        judging = sample_images(eval, eval_limit, model, labels)
+        if set(judging.digests) <= set(calibration.digests):
+            raise InputError(
+                f"Every image in {eval} would also calibrate, and so could not judge an 8-bit "
+                "engine. Give other images with --eval, or drop it to have --images split."
+            )
+        return calibration, judging
+    whole = sample_images(images, most_to_calibrate + eval_limit, model, labels)
+    split = min(len(whole) // 4, most_to_calibrate)
     calibration, judging = whole[:split], whole[split : split + eval_limit]
     log.info("%d images calibrate and %d judge.", len(calibration), len(judging))
     return calibration, judging
+
+
+def _name_classes_after_folders(draft: Draft, sample: Sample, root: Path) -> None:
+    """A model with no class names takes those of the folders that label its images."""
+    classes = draft.model.classes
+    labelled = (file for file in sample.files if file.label is not None)
+    folders = {file.label: file.path.relative_to(root).parts[0] for file in labelled}
+    if not (folders and classes.are_numbered and len(folders) == len(classes.names)):
+        return
+    names = tuple(os.fsencode(folders[n]).decode(errors="replace") for n in range(len(folders)))
+    if not all(name.isdecimal() for name in names):
+        log.info("Naming the classes after the folders in %s.", root)
+        draft.manifest = draft.manifest.with_model(replace(draft.model, classes=Classes(names)))
+        setting(draft, CLASSES, True, None)
 
 
 def _check_and_time_engines(

@@ -1,12 +1,17 @@
-"""Change a bundle while keeping its report.html up to date."""
+"""Change a bundle while keeping its report.html up to date, and saying what the change voids."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vitforge.bundle import Draft, ModelSpec, edit_bundle, open_bundle
+from vitforge.bundle.reading import MANIFEST
+from vitforge.pipeline.losses import describe_losses
 from vitforge.pipeline.report import REPORT, report
 from vitforge.report.pages import is_ours
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -24,9 +29,12 @@ def editing(
     """
     page = Path(bundle, REPORT)
     with edit_bundle(bundle, model=model, allow_read_only=allow_read_only) as draft:
-        before = open_bundle(bundle).manifest if is_ours(page) else None
+        before = open_bundle(bundle).manifest if Path(bundle, MANIFEST).exists() else None
         yield draft
-        is_outdated = before not in (None, draft.manifest) and not draft.is_throwaway
+        has_changed = before not in (None, draft.manifest) and not draft.is_throwaway
+        if before and has_changed and (losses := describe_losses(before, draft.manifest)):
+            log.warning("%s", losses)
+        is_outdated = has_changed and is_ours(page)
         if is_outdated:
             page.unlink(missing_ok=True)
     if is_outdated or (with_report and not page.exists()):

@@ -101,8 +101,10 @@ class Evaluation:
         return CachingRunner(TorchRunner.of(module, self._draft.model))
 
     def _known(self, artifact: Artifact, here: Target) -> ParityReport | None:
+        if not self._reuse:
+            return None
         wanted = (artifact.sha256, here, self._sample.key, self.reference_name)
-        verdicts = self._draft.manifest.verdicts if self._reuse else ()
+        verdicts = [r for r in self._draft.manifest.verdicts if r.precision == artifact.precision]
         return next(
             (r for r in verdicts if (r.engine, r.target, r.image_set, r.reference) == wanted), None
         )

@@ -8,9 +8,10 @@ import numpy as np
 import safetensors.numpy
 
 from vitforge import __version__, graphs, host
-from vitforge.bundle import Draft
+from vitforge.bundle import Draft, open_bundle
 from vitforge.bundle.manifest import recipe_of
 from vitforge.bundle.probes import probe_images
+from vitforge.bundle.reading import MANIFEST
 from vitforge.bundle.writing import check_output_folder
 from vitforge.data.probes import make_probes
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
@@ -23,6 +24,10 @@ from vitforge.pipeline.editing import editing
 from vitforge.pipeline.fused_program import add_program
 from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
+from vitforge.pipeline.settings import (
+    ExportSettings,
+    resolve_with_settings,
+)
 from vitforge.precisions import FP32
 from vitforge.report.summary import Summary
 from vitforge.verify.self_check import row_errors
@@ -37,9 +42,9 @@ RECIPE = recipe_of("export", __version__)
 
 def export(model: "ModelInput", bundle: str | Path, **options: Any) -> Summary:
     """Write `model` to `bundle` as ONNX, checked against PyTorch. See ExportOptions."""
-    source = resolve_source(model, Path(bundle), ExportOptions(**options))
+    source, settings = resolve_source(model, Path(bundle), options)
     with editing(bundle, model=source.spec) as draft:
-        export_into(draft, source)
+        export_into(draft, source, settings)
     return info(bundle)
 
 
@@ -47,15 +52,18 @@ def require_torch(purpose: str) -> None:
     host.require("torch", purpose, host.install_extra("cpu", "gpu"))
 
 
-def resolve_source(model: "ModelInput", bundle: Path, options: ExportOptions) -> "Source":
+def resolve_source(
+    model: "ModelInput", bundle: Path, options: dict[str, Any]
+) -> tuple["Source", ExportSettings]:
+    given = {name: value for name, value in options.items() if value is not None}
+    ExportOptions(**given)  # a bad option should not wait for torch
     check_output_folder(bundle)
     require_torch("Exporting")
-    from vitforge.models.loading.sources import resolve
+    old = open_bundle(bundle) if (bundle / MANIFEST).exists() else None
+    return resolve_with_settings(model, old, given)
 
-    return resolve(model, options)
 
-
-def export_into(draft: Draft, source: "Source") -> None:
+def export_into(draft: Draft, source: "Source", settings: ExportSettings) -> None:
     import torch
 
     from vitforge.export.fp16 import to_fp16
@@ -63,6 +71,7 @@ def export_into(draft: Draft, source: "Source") -> None:
     from vitforge.models.loading.checkpoints import serialise_weights
     from vitforge.models.pixels import folded
 
+    settings.store_in(draft)
     spec, preprocess = source.spec, source.spec.preprocess
     weights = draft.add("weights", "weights.safetensors", serialise_weights(source.model), [])
     if not draft.reusable("probes", None, RECIPE):

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from vitforge.bundle import Draft, ParityReport, open_bundle
@@ -36,12 +37,14 @@ def parity(
     min_top1: float | None = None,
     baseline: str | Path | None = None,
     show_flips: str | Path | None = None,
+    forget_failures: bool = False,
 ) -> ParityResult:
     """Judge each engine that can run here, and record the verdicts if the bundle is writable.
 
     `simulate` runs TensorRT's graphs on the CPU instead, as does fp16 or fp8 with no GPU. `url`
     judges a KServe v2 server instead, and records nothing. `min_top1` is a fraction, and `baseline`
     the JSON of an earlier run on the same images. `show_flips` is an HTML file to write.
+    `forget_failures` first drops the failures that the bundle records for the engines asked for.
     """
     request = Request(precision, backend, device)
     if simulate and (backend or device or precision not in (None, *SIMULATED)):
@@ -57,6 +60,8 @@ def parity(
     ) as draft:
         sample = sample_images(images, max_images, draft.model, labels)
         floors = AccuracyFloors(sample, min_top1, baseline)
+        if forget_failures and not url:
+            _forget_failures(draft, request)
         with closing(Evaluation(draft, sample)) as evaluation:
             if url:
                 reports = [_of_server(evaluation, draft, url, precision)]
@@ -66,6 +71,18 @@ def parity(
         save(Path(show_flips), flips_page(draft.model, reports, evaluation.flips, Path(images)))
     checks = [check for report in reports for check in floors.checks(report)]
     return ParityResult(reports, checks, evaluation.recall, draft.model.random_weights)
+
+
+def _forget_failures(draft: Draft, request: Request) -> None:
+    judged = {(e.artifact.sha256, e.here) for e in runnable_engines(draft, request)}
+
+    def is_asked_for(report: ParityReport) -> bool:
+        if report.simulated:
+            return request.precision in (None, report.precision)
+        return (report.engine, report.target) in judged
+
+    kept = (r for r in draft.manifest.verdicts if not (r.verdict == "fail" and is_asked_for(r)))
+    draft.manifest = replace(draft.manifest, verdicts=tuple(kept))
 
 
 def _of_engines(

@@ -1,5 +1,6 @@
 """Put a portable graph in a bundle, with the probe logits that its engines must reproduce."""
 
+import math
 from contextlib import closing
 
 import numpy as np
@@ -28,8 +29,12 @@ def add_graph(
     graph = draft.add(
         "graph", f"{precision}.onnx", data, sources, precision=precision, recipe=recipe
     )
-    # Of a large output only every stride-th value is stored. An odd stride visits every column.
-    stride = sum(draft.model.output_widths) // STORED_VALUES | 1
+    # Each is compared with FP32's below, so they must hold the same values.
+    stride = (
+        probe_stride(draft.model.output_shapes)
+        if precision == "fp32"
+        else read_probes(draft, "fp32").stride
+    )
     with closing(simulate(draft, graph)) as runner:
         logits = np.ascontiguousarray(flatten_outputs(runner.run(probe_images(draft)))[:, ::stride])
     tolerance = PRECISIONS[precision].tolerance_floor
@@ -45,3 +50,22 @@ def add_graph(
         recipe=recipe,
         details={"tolerance": tolerance, "stride": stride},
     )
+
+
+def probe_stride(shapes: dict[str, tuple[int, ...]]) -> int:
+    """Of a large output, only every stride-th value is stored.
+
+    It is the longest stride that still meets every channel, row and column of every output.
+    """
+
+    def meets_all(stride: int) -> bool:
+        start = 0
+        for shape in shapes.values():
+            indices = np.unravel_index(np.arange(-start % stride, math.prod(shape), stride), shape)
+            if any(len(np.unique(axis)) < size for axis, size in zip(indices, shape, strict=True)):
+                return False
+            start += math.prod(shape)
+        return True
+
+    longest = sum(map(math.prod, shapes.values())) // STORED_VALUES + 1
+    return next(stride for stride in range(longest, 0, -1) if meets_all(stride))

@@ -1,5 +1,7 @@
 """Which of a bundle's engines can run here, and which one is the default."""
 
+from dataclasses import replace
+
 from vitforge.bundle import Bundle, Target
 from vitforge.engines.engine import Engine
 from vitforge.engines.request import Request, survey
@@ -10,39 +12,16 @@ from vitforge.verify.self_check import LOAD_BATCHES, read_probes
 
 
 def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
-    """The engines that fit `request` and this machine, usually fastest first.
-
-    A backend that is ready here, but whose engines were all built for another GPU or version, is
-    an error: skipping it would silently give the user a slower engine.
-    """
-    held = {
-        backend: [
-            artifact
-            for precision in backend.precisions
-            for artifact in bundle.manifest.engines
-            if artifact.target
-            and (artifact.target.backend, artifact.target.device) == (backend.name, backend.device)
-            and artifact.precision == precision
-            and request.precision in (None, precision)
-        ]
-        for backend in request.backends()
-    }
-    engines = []
-    for backend, here in survey([b for b in held if held[b]], request.gpu_index).items():
-        if isinstance(here, Target):
-            fitting = [a for a in held[backend] if a.target and a.target.admits(here)]
-            if not fitting:
-                raise UnavailableError(
-                    f"{held[backend][0].file} was built for {held[backend][0].target}, but this is "
-                    f"{here}. Rebuild it with {bundle.command('build', '--backend', here.backend)}."
-                )
-            engines += [Engine(artifact, here, request.gpu_index) for artifact in fitting]
-    return engines
+    """The engines that fit `request` and this machine, usually fastest first."""
+    return [engine for engine in _installed(bundle, request) if _fits(engine)]
 
 
 def require_engines(bundle: Bundle, request: Request) -> list[Engine]:
-    if engines := runnable_engines(bundle, request):
+    installed = _installed(bundle, request)
+    if engines := [engine for engine in installed if _fits(engine)]:
         return engines
+    if installed:
+        raise _stale(bundle, installed[0])
     found = list(survey(request.backends(), request.gpu_index).values())
     reasons = dict.fromkeys(str(here) for here in found if not isinstance(here, Target))
     remedy = f"Build one with {bundle.command('build')}."
@@ -53,34 +32,27 @@ def require_engines(bundle: Bundle, request: Request) -> list[Engine]:
 
 
 def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
-    """The engine to run, and why. One that failed on this kind of device is never chosen."""
-    engines = require_engines(bundle, request)
-    verdicts = [bundle.manifest.verdict(engine.artifact, engine.here) for engine in engines]
-    passed = [e for e, verdict in zip(engines, verdicts, strict=True) if verdict == "pass"]
-    unproven = [e for e, v in zip(engines, verdicts, strict=True) if v not in ("pass", "fail")]
-    recheck = bundle.command("deploy", "--eval", "DIR")
+    """The engine to run, and why. One that failed on this kind of device is never chosen.
 
-    if passed:
-        choice = _fastest(bundle, passed)
-    elif request.precision and unproven:
-        choice = unproven[0], "it was asked for; it has not passed parity on this kind of device"
-    elif fp32 := [engine for engine in unproven if engine.precision == "fp32"]:
-        choice = fp32[0], "no engine has passed parity on this kind of device, so FP32 runs"
-    else:
+    If an upgrade or another GPU has made the default stale, that is an error, since going on would
+    silently give the user a slower engine. Any other stale engine is passed over.
+    """
+    installed = _installed(bundle, request)
+    engines = [engine for engine in installed if _fits(engine)] or require_engines(bundle, request)
+    choice = _best(bundle, engines, request)
+    as_they_were = [_as_it_was(bundle, engine) for engine in installed]
+    if former := _best(bundle, as_they_were, request):
+        default = installed[as_they_were.index(former[0])]
+        if default != former[0] and (choice is None or choice[0].name != default.name):
+            raise _stale(bundle, default)
+    if choice is None:
+        verdicts = (bundle.manifest.verdict(engine.artifact, engine.here) for engine in engines)
         states = (f"{e.name}: {v or 'not checked'}" for e, v in zip(engines, verdicts, strict=True))
         raise UnavailableError(
-            f"No engine of {bundle.path} is fit to run here ({'; '.join(states)}). "
-            f"See why with {bundle.command('info')}, and check again with {recheck}."
+            f"No engine of {bundle.path} is fit to run here ({'; '.join(states)}). See why with "
+            f"{bundle.command('info')}. Judge them afresh with "
+            f"{bundle.command('parity', '--images', 'DIR', '--forget-failures')}."
         )
-
-    for engine in unproven:
-        former = _version_passed_before(bundle, engine)
-        if former and engines.index(engine) < engines.index(choice[0]):
-            raise UnavailableError(
-                f"The {engine.name} engine passed parity under {engine.here.backend} {former}, but "
-                f"{engine.here.version} is installed. Check it again with {recheck}, or ask for "
-                "an engine by its precision."
-            )
     return choice
 
 
@@ -127,14 +99,81 @@ def _fastest(bundle: Bundle, passed: list[Engine]) -> tuple[Engine, str]:
     return max(passed, key=speed), "the fastest engine that passed parity on this kind of device"
 
 
-def _version_passed_before(bundle: Bundle, engine: Engine) -> str | None:
-    """If `engine` has no verdict under this backend version, an earlier one that it passed in."""
-    if bundle.manifest.report(engine.artifact, engine.here):
-        return None
-    here = engine.here
-    for report in bundle.manifest.verdicts:
-        same_device = Target(here.backend, here.device, here.hardware).admits(report.target)
-        same_kind = report.precision == engine.precision and not report.simulated
-        if same_device and same_kind and report.verdict == "pass":
-            return report.target.version
+def _installed(bundle: Bundle, request: Request) -> list[Engine]:
+    """The engines whose backend can run here.
+
+    One that was built for another GPU or version is among them, unless one for this is there too.
+    """
+    held = {
+        backend: [
+            artifact
+            for artifact in bundle.manifest.engines
+            if artifact.target
+            and (artifact.target.backend, artifact.target.device) == (backend.name, backend.device)
+            and request.precision in (None, artifact.precision)
+        ]
+        for backend in request.backends()
+    }
+    engines = []
+    for backend, here in survey([b for b in held if held[b]], request.gpu_index).items():
+        if not isinstance(here, Target):
+            continue
+        for precision in backend.precisions:
+            alike = [
+                Engine(a, here, request.gpu_index)
+                for a in held[backend]
+                if a.precision == precision
+            ]
+            engines += list(filter(_fits, alike)) or alike
+    return engines
+
+
+def _fits(engine: Engine) -> bool:
+    return engine.artifact.target is not None and engine.artifact.target.admits(engine.here)
+
+
+def _best(bundle: Bundle, engines: list[Engine], request: Request) -> tuple[Engine, str] | None:
+    verdicts = [bundle.manifest.verdict(engine.artifact, engine.here) for engine in engines]
+    passed = [e for e, verdict in zip(engines, verdicts, strict=True) if verdict == "pass"]
+    unproven = [e for e, v in zip(engines, verdicts, strict=True) if v not in ("pass", "fail")]
+    if passed:
+        return _fastest(bundle, passed)
+    if request.precision and unproven:
+        return unproven[0], "it was asked for; it has not passed parity on this kind of device"
+    if fp32 := [engine for engine in unproven if engine.precision == "fp32"]:
+        return fp32[0], "no engine has passed parity on this kind of device, so FP32 runs"
     return None
+
+
+def _as_it_was(bundle: Bundle, engine: Engine) -> Engine:
+    """A stale engine with the target that it had before. Any other is returned as it is."""
+    manifest, here = bundle.manifest, engine.here
+    if _fits(engine) and manifest.report(engine.artifact, here):
+        return engine
+    # A verdict on other hardware counts only for an engine that was built for that hardware.
+    device = Target(here.backend, here.device, here.hardware if _fits(engine) else None)
+    by_hash = {a.sha256: a for a in manifest.engines if a.precision == engine.precision}
+    earlier = [
+        replace(engine, artifact=by_hash[report.engine], here=report.target)
+        for report in manifest.verdicts
+        if report.engine in by_hash and not report.simulated and device.admits(report.target)
+    ]
+    for former in reversed(earlier):
+        if manifest.verdict(former.artifact, former.here) == "pass":
+            return former
+    return engine if _fits(engine) else replace(engine, here=engine.artifact.target or here)
+
+
+def _stale(bundle: Bundle, engine: Engine) -> UnavailableError:
+    former, here = _as_it_was(bundle, engine), engine.here
+    if bundle.manifest.verdict(former.artifact, former.here) != "pass":
+        return UnavailableError(
+            f"{engine.artifact.file} was built for {engine.artifact.target}, but this is {here}. "
+            f"Rebuild it with {bundle.command('build', '--backend', here.backend)}."
+        )
+    is_upgrade = former.here.hardware == here.hardware
+    was, now = (former.here.version, here.version) if is_upgrade else (former.here, here)
+    return UnavailableError(
+        f"The {engine.name} engine passed parity under {was}, but {now} is here now. Check it "
+        f"again with {bundle.command('deploy', '--eval', 'DIR')}, or ask for another engine."
+    )

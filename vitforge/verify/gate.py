@@ -13,6 +13,10 @@ from vitforge.precisions import Gate
 from vitforge.tasks.results import Judgement
 from vitforge.tasks.task import TaskMetrics
 
+# A few images, perhaps picked because they are hard, can no more fail an engine than pass it.
+# The exception is an error of this many times the limit, which no hard image explains.
+GROSS_ERROR_FACTOR = 3
+
 
 @dataclass
 class Comparison:
@@ -57,13 +61,15 @@ def judge(comparison: Comparison, gate: Gate, random_weights: bool) -> Judgement
         return _too_few(comparison, gate)
     if error is None:
         return Judgement("fail", "the reference's logits are all zero")
+    too_few = _too_few(comparison, gate) if comparison.images < gate.images else None
     if error > gate.logit_error:
+        if too_few and not random_weights and error <= GROSS_ERROR_FACTOR * gate.logit_error:
+            return too_few
         return Judgement("fail", f"logit error {error:.3g} is over {gate.logit_error:g}")
     if random_weights:
         return Judgement("pass", "random weights: judged on logit error alone")
-    return comparison.metrics.judge(
-        _too_few(comparison, gate) if comparison.images < gate.images else None
-    )
+    judgement = comparison.metrics.judge(too_few)
+    return too_few if too_few and judgement.verdict == "fail" else judgement
 
 
 def _too_few(comparison: Comparison, gate: Gate) -> Judgement:

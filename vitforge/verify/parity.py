@@ -2,7 +2,8 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from vitforge.bundle import ModelSpec
 from vitforge.data.loading import LoadedImage, batched
 from vitforge.engines.runner import Batch, Runner
+from vitforge.errors import UnavailableError
 from vitforge.outputs import Outputs, join_batches, take_rows
 from vitforge.precisions import Gate
 from vitforge.tasks.table import task_of
@@ -28,7 +30,8 @@ class CachingRunner:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._offsets = runner, dict[bytes, int]()
         self._names: list[str] = []
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _explained():
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         key = hashlib.sha256(np.ascontiguousarray(batch).data).digest()
@@ -37,13 +40,25 @@ class CachingRunner:
             return {name: np.load(self._file) for name in self._names}
         outputs = self._runner.run(batch, crowded)
         self._offsets[key], self._names = self._file.seek(0, 2), list(outputs)
-        for values in outputs.values():
-            np.save(self._file, values)
+        with _explained():
+            for values in outputs.values():
+                np.save(self._file, values)
         return outputs
 
     def close(self) -> None:
         self._file.close()
         self._runner.close()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"The reference's outputs cannot be kept in the temporary folder ({error}). "
+            "Free some space there, or set TMPDIR to a folder that has some."
+        ) from error
 
 
 class VaryingBatches:

@@ -1,0 +1,119 @@
+"""The settings that a user has given for a bundle. Each stays until it is given again."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from vitforge.bundle import Bundle, Draft
+from vitforge.errors import InputError
+from vitforge.options import ExportOptions
+
+if TYPE_CHECKING:
+    from vitforge.models.loading.sources import ModelInput, Source
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The manifest's model holds the names themselves, so this setting only says that they were given.
+CLASSES = "classes"
+# Asking for random weights names another model, so it is not a setting.
+_EXPORT = {each.name for each in fields(ExportOptions)} - {"random_weights"}
+_INFERRED = "inferred"
+_ALTERNATIVES = {"resize", "crop"}
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Export options by keyword: this command's, over earlier commands', over `inferred`.
+
+    Only a bundle from format 1 has any that are inferred: see bundle/migration.py.
+    """
+
+    given: dict[str, Any]
+    earlier: dict[str, Any] = field(default_factory=dict)
+    inferred: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        """Those of the bundle that this command does not replace."""
+        return _without(_without(self.inferred, self.earlier) | self.earlier, self.given)
+
+    @property
+    def options(self) -> ExportOptions:
+        kept: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in self.kept.items() if k != CLASSES
+        }
+        return ExportOptions(**kept, **self.given)
+
+    def store_in(self, draft: Draft) -> None:
+        stored = {
+            k: v for k, v in draft.manifest.settings.items() if k not in (*_EXPORT, _INFERRED)
+        }
+        for name, value in (_without(self.earlier, self.given) | self.given).items():
+            if name in _EXPORT:
+                stored[name] = True if name == CLASSES else np.asarray(value).tolist()
+        if self.inferred:
+            stored[_INFERRED] = self.inferred
+        draft.manifest = replace(draft.manifest, settings=stored)
+
+
+def resolve_with_settings(
+    model: "ModelInput", old: Bundle | None, given: dict[str, Any]
+) -> tuple["Source", ExportSettings]:
+    """Load `model` with the options `given`, and with those of the bundle that it will replace."""
+    from vitforge.models.loading.sources import resolve
+
+    stored = old.manifest.settings if old else {}
+    earlier = {name: value for name, value in stored.items() if name in _EXPORT}
+    alone, errors = ExportSettings(given), []
+    candidates = [(ExportSettings(given, earlier), _has_the_architecture)]
+    if _INFERRED in stored:
+        candidates.insert(0, (ExportSettings(given, earlier, stored[_INFERRED]), _has_the_weights))
+    for settings, holds_for in candidates:
+        if not (old and settings.kept):
+            continue
+        try:
+            source = resolve(model, settings.options)
+        except InputError as error:  # perhaps only because the settings were another model's
+            errors.append((error, holds_for))
+            continue
+        if holds_for(old, source):
+            kept = ", ".join(sorted(settings.kept)).replace("_", " ")
+            log.info("Keeping the bundle's settings: %s.", kept)
+            if CLASSES in settings.kept and source.spec.classes.names and old.model.classes.names:
+                source = replace(source, spec=replace(source.spec, classes=old.model.classes))
+            return source, settings
+    source = resolve(model, alone.options)
+    for failure, holds_for in errors:
+        if old and holds_for(old, source):
+            raise failure
+    return source, alone
+
+
+def _has_the_architecture(bundle: Bundle, source: "Source") -> bool:
+    """At any input size. Settings that were given for one model say nothing about another."""
+    return bundle.model.architecture | {"size": None} == source.spec.architecture | {"size": None}
+
+
+def _has_the_weights(bundle: Bundle, source: "Source") -> bool:
+    from vitforge.models.loading.checkpoints import serialise_weights
+
+    digest = hashlib.sha256(serialise_weights(source.model)).hexdigest()
+    return any(artifact.sha256 == digest for artifact in bundle.manifest.artifacts)
+
+
+def _without(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    replaced = later.keys() | (_ALTERNATIVES if later.keys() & _ALTERNATIVES else set())
+    return {name: value for name, value in settings.items() if name not in replaced}
+
+
+def setting(draft: Draft, name: str, given: T | None, default: T) -> T:
+    """`given`, which the bundle then keeps; else what it kept before; else `default`."""
+    if given is None:
+        return draft.manifest.settings.get(name, default)
+    draft.manifest = replace(draft.manifest, settings=draft.manifest.settings | {name: given})
+    return given

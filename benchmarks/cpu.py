@@ -5,13 +5,14 @@ python -m benchmarks.cpu --images DIR [--eval DIR] [--labels FILE] [--model NAME
 
 import argparse
 import logging
+import statistics
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cpu_contenders import EAGER, OURS, contenders
+from benchmarks.cpu_contenders import DYNAMIC, EAGER, OURS, contenders
 from benchmarks.markdown import table
 from vitforge import host, pipeline
 from vitforge.bundle import Bundle, open_bundle
@@ -23,6 +24,7 @@ from vitforge.verify.benchmark import race, wall_clock
 
 MODELS = ("swin_tiny", "swin_small", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
 BATCHES = (1, 8)
+FUSED = f"{OURS} INT8, fused"
 IMAGES_FOR_RANDOM_WEIGHTS = 32
 INTRODUCTION = """# Beside the alternatives
 
@@ -36,18 +38,19 @@ second at the median, from preprocessed pixels with no decoding; the fastest in 
 
 def prepare(name: str, options: argparse.Namespace) -> Bundle:
     """Kept in the work folder, where the next run finds it up to date."""
-    path = options.work / name
+    path = options.work / "-".join(map(str, [name, *(options.size or ())]))
     try:
-        pipeline.export(name, path)
+        pipeline.export(name, path, size=options.size)
     except VitforgeError as error:
         print(f"{name} gets random weights: {error}", flush=True)
-        pipeline.export(name, path, random_weights=True)
+        pipeline.export(name, path, size=options.size, random_weights=True)
     pipeline.calibrate(path, options.images)
     pipeline.build(path, device="cpu")
     return open_bundle(path)
 
 
-def section(bundle: Bundle, options: argparse.Namespace) -> str:
+def section(bundle: Bundle, options: argparse.Namespace) -> tuple[str, list[float]]:
+    """The model's table, and at each batch size the fused engine's speed over the peer's."""
     model, is_trained = bundle.model, not bundle.model.random_weights
     limit, labels = (None, options.labels) if is_trained else (IMAGES_FOR_RANDOM_WEIGHTS, None)
     sample = sample_images(options.eval or options.images, limit, model, labels)
@@ -56,7 +59,7 @@ def section(bundle: Bundle, options: argparse.Namespace) -> str:
     pixels = np.stack([image.pixels for image in images])
     truth = np.array([image.label for image in images])
 
-    runs = contenders(bundle, options.work)
+    runs = contenders(bundle, options.work, options.only)
     parts = np.split(pixels, len(pixels) // BATCHES[-1])
     logits = {name: np.concatenate(list(map(run, parts))) for name, run in runs.items()}
     reference = logits[EAGER]
@@ -68,7 +71,7 @@ def section(bundle: Bundle, options: argparse.Namespace) -> str:
         if is_trained and None not in right:
             columns[title] = [f"{np.mean(x.argmax(1) == right):.2%}" for x in logits.values()]
 
-    verdicts = []
+    verdicts, ratios = [], []
     for size in BATCHES:
         timers = [partial(wall_clock, partial(run, pixels[:size])) for run in runs.values()]
         speeds = race(timers, size, options.seconds)
@@ -77,25 +80,36 @@ def section(bundle: Bundle, options: argparse.Namespace) -> str:
         columns[f"Batch {size}"] = [
             f"**{r:.1f}**" if r == fastest else f"{r:.1f}" for r in rates.values()
         ]
+        peer = max((n for n in rates if n != DYNAMIC and OURS not in n), key=rates.__getitem__)
+        ratios.append(rates[FUSED] / rates[peer])
         verdicts.append(
-            f"- Batch {size}: "
-            + "; ".join(standing(p, rates, errors) for p in ("int8", "fp32"))
-            + "."
+            f"- Batch {size}: fused is {ratios[-1]:.2f}x {peer}{in_fp32(rates, errors)}."
         )
     weights = "Trained" if is_trained else "Random"
     rows = table(list(columns), zip(*columns.values(), strict=True))
-    return "\n\n".join(
-        [f"## {model.name}", f"{weights} weights; {len(images)} images.", rows, "\n".join(verdicts)]
-    )
+    parts = [f"## {model.name}", f"{weights} weights; {len(images)} images.", rows]
+    return "\n\n".join([*parts, "\n".join(verdicts)]), ratios
 
 
-def standing(precision: str, rates: dict[str, float], errors: dict[str, float]) -> str:
-    """Our best against the best of the others, of those within `precision`'s limit on error."""
-    fit = [name for name in rates if errors[name] <= PRECISIONS[precision].gate.logit_error]
-    ours = max(rates[name] for name in fit if name.startswith(OURS))
+def in_fp32(rates: dict[str, float], errors: dict[str, float]) -> str:
+    """Our best against the best of the others, of those within FP32's limit on error."""
+    fit = [name for name in rates if errors[name] <= PRECISIONS["fp32"].gate.logit_error]
+    if not (ours := [rates[name] for name in fit if name.startswith(OURS)]):
+        return ""
     rival = max((name for name in fit if not name.startswith(OURS)), key=rates.__getitem__)
-    ratio = round(ours / rates[rival], 2)
-    return f"at {precision.upper()} accuracy, {ratio:.2f}x {rival}{' (a loss)' * (ratio < 1)}"
+    ratio = round(max(ours) / rates[rival], 2)
+    return f"; at FP32 accuracy, our best is {ratio:.2f}x {rival}{' (a loss)' * (ratio < 1)}"
+
+
+def overview(ratios: dict[str, list[float]]) -> str:
+    every = [ratio for each in ratios.values() for ratio in each]
+    rows = ([name, *(f"{ratio:.2f}x" for ratio in each)] for name, each in ratios.items())
+    return (
+        "The fused engine against the *peer*: the fastest stock route in each column, apart from\n"
+        "dynamic INT8, whose error on trained weights is past the INT8 gate.\n\n"
+        f"{table(['Model', *(f'Batch {size}' for size in BATCHES)], rows)}\n\n"
+        f"The geometric mean is {statistics.geometric_mean(every):.2f}x."
+    )
 
 
 def main() -> None:
@@ -104,18 +118,24 @@ def main() -> None:
     parser.add_argument("--eval", help="measure accuracy on these (default: the same)")
     parser.add_argument("--labels")
     parser.add_argument("--model", action="append", help=f"default: {', '.join(MODELS)}")
+    parser.add_argument("--size", nargs=2, type=int, help="default: each model's own")
+    parser.add_argument("--only", default="", help="a pattern for the rows; it must match fused")
     parser.add_argument("--seconds", type=float, default=4.0, help="for each figure")
     parser.add_argument("--work", type=Path, default=Path("bench-work"))
     parser.add_argument("-o", dest="page", type=Path)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
 
-    packages = ("torch", "timm", "onnxruntime", "openvino")
+    packages = ("torch", "timm", "onnxruntime", "openvino", "numba")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     sections = [INTRODUCTION.format(machine=host.cpu_description(), versions=versions).strip()]
+    ratios = {}
     for name in options.model or MODELS:
-        sections.append(section(prepare(name, options), options))
-        print(sections[-1], flush=True)
+        text, ratios[name] = section(prepare(name, options), options)
+        sections.append(text)
+        print(text, flush=True)
+    sections.insert(1, overview(ratios))
+    print(sections[1])
     if options.page:
         options.page.write_text("\n\n".join(sections) + "\n")
 

@@ -1,6 +1,8 @@
 """Each way to run a bundle's model on the CPU, as a function from uint8 pixels to logits."""
 
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,37 +13,56 @@ from onnxruntime.quantization import quantize_dynamic
 
 import vitforge
 from benchmarks import peers
+from benchmarks.openvino_peer import compile_stock
 from vitforge.bundle import Bundle
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.openvino.runner import load_openvino
 from vitforge.names import INPUT
 
 Run = Callable[[Pixels], np.ndarray]
-EAGER, OURS = "PyTorch eager", "vitforge"
+EAGER, DYNAMIC, OURS = "PyTorch eager", "ONNX Runtime dynamic INT8", "vitforge"
+OUR_ENGINES = (
+    *(("fp32", "onnxruntime"), ("int8", "onnxruntime"), ("fp32", "openvino"), ("int8", "openvino")),
+    ("int8", "fused"),
+)
 
 
-def contenders(bundle: Bundle, work: Path) -> dict[str, Run]:
+def contenders(bundle: Bundle, work: Path, only: str = "") -> dict[str, Run]:
+    """Those whose names match `only`, and PyTorch, which is the reference."""
     stock, dynamic = (work / f"{bundle.path.name}.{kind}.onnx" for kind in ("stock", "dynamic"))
     graph = onnx.load_from_string(peers.stock_export(bundle, stock))
-    del graph.graph.value_info[:]  # the quantiser transposes weights, then trips on their shapes
-    quantize_dynamic(graph, dynamic, op_types_to_quantize=["MatMul", "Gemm"])
     model = peers.from_pixels(bundle).to(memory_format=torch.channels_last)
-    torch.compiler.reset()  # past a few models, it would quietly stop compiling this class
-    compiled = torch.compile(model, dynamic=False, options={"freezing": True})
-    return {
-        EAGER: in_torch(model),
-        "torch.compile": in_torch(compiled),
-        "ONNX Runtime FP32": in_onnxruntime(stock),
-        "ONNX Runtime dynamic INT8": in_onnxruntime(dynamic),
-        **in_openvino(stock, "f32"),
-        **in_openvino(stock, None),
+
+    def compiled() -> Run:
+        torch.compiler.reset()  # past a few models, it would quietly stop compiling this class
+        return in_torch(torch.compile(model, dynamic=False, options={"freezing": True}))
+
+    def quantised() -> Run:
+        del graph.graph.value_info[
+            :
+        ]  # the quantiser transposes weights, then trips on their shapes
+        quantize_dynamic(graph, dynamic, op_types_to_quantize=["MatMul", "Gemm"])
+        return in_onnxruntime(dynamic)
+
+    def ours(precision: str, backend: str) -> Run:
+        return vitforge.load(bundle.path, precision, backend, "cpu").logits
+
+    usual = load_openvino().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    makers = {
+        "torch.compile": compiled,
+        "ONNX Runtime FP32": partial(in_onnxruntime, stock),
+        DYNAMIC: quantised,
         **{
-            f"{OURS} {precision.upper()}, {backend}": vitforge.load(
-                bundle.path, precision, backend, "cpu"
-            ).logits
-            for backend in ("onnxruntime", "openvino")
-            for precision in ("fp32", "int8")
+            f"OpenVINO {p.replace('f32', 'fp32').upper()}": partial(in_openvino, stock, p)
+            for p in ("f32", usual)
         },
+        **{
+            f"{OURS} {p.upper()}, {backend}": partial(ours, p, backend)
+            for p, backend in OUR_ENGINES
+        },
+    }
+    return {EAGER: in_torch(model)} | {
+        n: make() for n, make in makers.items() if re.search(only, n)
     }
 
 
@@ -58,21 +79,10 @@ def in_onnxruntime(path: Path) -> Run:
     return lambda batch: session.run(None, {INPUT: batch})[0]
 
 
-def in_openvino(path: Path, precision: str | None) -> dict[str, Run]:
-    """Left to itself, it takes BF16 where the CPU has it.
-
-    As its guide advises, the shape is static; one image runs under the latency hint, and several
-    run as parallel requests under the throughput hint.
-    """
-    openvino = load_openvino()
-    core, settings = openvino.Core(), {"INFERENCE_PRECISION_HINT": precision} if precision else {}
-    model = core.read_model(path)
-    model.reshape([1, *(size.get_length() for size in list(model.input().partial_shape)[1:])])
-    alone, together = (
-        core.compile_model(model, "CPU", settings | {"PERFORMANCE_HINT": hint})
-        for hint in ("LATENCY", "THROUGHPUT")
-    )
-    queue, rows = openvino.AsyncInferQueue(together), {}
+def in_openvino(path: Path, precision: str) -> Run:
+    """One image runs under the latency hint, and several as parallel requests."""
+    alone, together = (compile_stock(path, hint, precision) for hint in ("LATENCY", "THROUGHPUT"))
+    queue, rows = load_openvino().AsyncInferQueue(together), {}
     queue.set_callback(
         lambda request, row: rows.update({row: request.get_output_tensor().data.copy()})
     )
@@ -85,5 +95,4 @@ def in_openvino(path: Path, precision: str | None) -> dict[str, Run]:
         queue.wait_all()
         return np.concatenate([rows[row] for row in range(len(batch))])
 
-    used = alone.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-    return {f"OpenVINO {used.replace('f32', 'fp32').upper()}": run}
+    return run

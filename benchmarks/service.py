@@ -11,12 +11,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import vitforge
+from benchmarks import peers
 from benchmarks.http_load import closed_loop, post, server
 from benchmarks.markdown import table
+from benchmarks.openvino_peer import JpegClassifier
 from vitforge import host
 from vitforge.bundle import open_bundle
 from vitforge.bundle.probes import probe_images
@@ -48,7 +51,20 @@ def engine_alone(path: Path, seconds: float) -> Callable[[], float]:
     return lambda: max(speed(8), speed(bundle.model.max_batch))
 
 
-def over_http(bundle: Path, files: Sequence[Path], seconds: float) -> dict[str, float]:
+def openvino_and_pillow(bundle: Path, stock: Path, files: Sequence[Path]) -> Contenders:
+    """With no start-up and no output to write. Either size of pool may be the faster."""
+    classify = JpegClassifier(stock, open_bundle(bundle).model.preprocess)
+
+    def speed(threads: int) -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            run = partial(pool.map, lambda file: classify(file.read_bytes()), files)
+            return len(files) / wall_clock(lambda: list(run()))
+
+    sizes = (host.core_count(), 2 * host.core_count())
+    return {f"OpenVINO + Pillow, {n} threads, no HTTP": partial(speed, n) for n in sizes}
+
+
+def over_http(bundle: Path, files: Sequence[Path], seconds: float, stock: Path) -> dict[str, float]:
     def load(port: int, url: str) -> Callable[[], float]:
         requests = [post(url, file.read_bytes()) for file in files]
         closed_loop(port, requests, CLIENTS, 0.5)
@@ -57,11 +73,14 @@ def over_http(bundle: Path, files: Sequence[Path], seconds: float) -> dict[str, 
     with (
         server("vitforge", "serve", bundle, "--port", 0, "--json") as (ours, _),
         server("benchmarks.rival_servers", "fastapi", bundle) as (theirs, _),
+        server("benchmarks.rival_servers", "openvino", bundle, stock) as (openvino, _),
     ):
         return in_turn(
             {
                 ENGINE: engine_alone(bundle, seconds),
                 "vitforge serve": load(ours, f"/v1/models/{served_name(bundle)}/classify"),
+                "FastAPI + OpenVINO + Pillow": load(openvino, "/"),
+                **openvino_and_pillow(bundle, stock, files * 4),
                 "FastAPI + timm, in the event loop": load(theirs, "/async"),
                 "FastAPI + timm, in threads": load(theirs, "/threads"),
             }
@@ -69,11 +88,14 @@ def over_http(bundle: Path, files: Sequence[Path], seconds: float) -> dict[str, 
 
 
 def over_a_folder(
-    bundle: Path, files: Sequence[Path], seconds: float, count: int, device: str = "cpu"
+    bundle: Path,
+    files: Sequence[Path],
+    seconds: float,
+    count: int,
+    device: str = "cpu",
+    stock: Path | None = None,
 ) -> dict[str, float]:
-    """Our time is the whole command's. The DataLoader's leaves out importing and loading."""
-    from benchmarks import peers
-
+    """Our time is the whole command's. The others' leaves out importing and loading."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "images")).mkdir()
         for number, file in zip(range(count), itertools.cycle(files)):
@@ -85,14 +107,16 @@ def over_a_folder(
             run = partial(subprocess.run, command, check=True, capture_output=True)
             return count / wall_clock(run)
 
+        some = find_images(folder)[: count // 4]
+
         def theirs(batch: int) -> Callable[[], float]:
-            some = find_images(folder)[: count // 4]
             loop = peers.dataloader_loop(open_bundle(bundle), some, batch, device)
             return lambda: len(some) / wall_clock(loop)
 
         batches = (1, 8) if device == "cpu" else (128,)
         return in_turn(
             {ENGINE: engine_alone(bundle, seconds), "vitforge predict": ours}
+            | (openvino_and_pillow(bundle, stock, some) if stock else {})
             | {f"timm DataLoader loop, batch {batch}": theirs(batch) for batch in batches}
         )
 
@@ -119,11 +143,14 @@ def main() -> None:
     parser.add_argument("--only", default="http,predict,null")
     parser.add_argument("--seconds", type=float, default=8.0, help="for each turn")
     parser.add_argument("--count", type=int, default=1500, help="images in predict's folder")
+    parser.add_argument("--work", type=Path, default=Path("bench-work"))
     options = parser.parse_args()
     bundle, files, seconds = options.bundle, find_images(options.images), options.seconds
+    options.work.mkdir(exist_ok=True)
+    peers.stock_export(open_bundle(bundle), stock := options.work / f"{bundle.name}.stock.onnx")
     parts = {
-        "http": partial(over_http, bundle, files, seconds),
-        "predict": partial(over_a_folder, bundle, files, seconds, options.count),
+        "http": partial(over_http, bundle, files, seconds, stock),
+        "predict": partial(over_a_folder, bundle, files, seconds, options.count, stock=stock),
         "null": partial(null_engine, bundle, seconds),
     }
     print(f"{open_bundle(bundle).model.name}; {host.cpu_description()}")

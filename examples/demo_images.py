@@ -13,14 +13,17 @@ from PIL import Image
 # Those inside the wheel: the rest of skimage.data is fetched from the network.
 PHOTOGRAPHS = ("astronaut", "camera", "chelsea", "coffee", "coins", "rocket", "brick", "grass")
 CROP = 0.7
+# A quarter of the crops calibrate. INT8 needs 200 of the rest, and its 98% agreement is a fairer
+# test with more.
+STEPS = 7
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in PHOTOGRAPHS:
         photo = Image.fromarray(getattr(skimage.data, name)())
-        for across, down in itertools.product(range(3), repeat=2):
-            left, top = across * (1 - CROP) / 2, down * (1 - CROP) / 2
+        for across, down in itertools.product(range(STEPS), repeat=2):
+            left, top = (step * (1 - CROP) / (STEPS - 1) for step in (across, down))
             box = (left, top, left + CROP, top + CROP)
             crop = photo.crop([edge * side for edge, side in zip(box, photo.size * 2, strict=True)])
             crop.save(folder / f"{name}-{down}{across}.png")

@@ -9,6 +9,7 @@ import pytest
 from tests.support.miniatures import small_swin
 from vitforge import pipeline
 from vitforge.models import save_checkpoint
+from vitforge.precisions import PRECISIONS
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,9 +29,11 @@ def test_export_example(tmp_path, images):
     assert "fp32: pass" in said
 
 
-def test_demo_has_enough_images_for_the_float_gates(tmp_path):
+def test_demo_has_enough_images_for_every_gate(tmp_path):
     python("examples/demo_images.py", tmp_path)
-    assert len({path.read_bytes() for path in tmp_path.iterdir()}) * 3 // 4 >= 32
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) * 3 // 4 >= max(
+        each.gate.images for each in PRECISIONS.values()
+    )
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ _ACTIVATIONS = {None: activations.NONE, "relu": activations.RELU, "gelu": activa
 
 
 class Call(NamedTuple):
-    """`extent` is the units of work that cores may share. `multiply_adds` leaves out padding."""
+    """`extent` is the units of work that cores may share. `multiply_adds` is the fewest needed."""
 
     kernel: Any
     extent: int
@@ -64,7 +64,9 @@ class Chain:
 
     def widen_pixels(self, image: Rows, affine: int, out: Rows) -> None:
         arguments = {"image": image.address, "width": image.width, "affine": affine}
-        self.calls.append(Call(rows.widen_pixels, image.count, arguments | _out(out)))
+        self.calls.append(
+            Call(rows.widen_pixels, image.count, arguments | _out(out), 0, _values(image))
+        )
 
     def gather(self, source: Rows, table: Array, out: Rows | None = None) -> Rows:
         """Join the rows of `source` that each row of `table` names."""
@@ -90,7 +92,8 @@ class Chain:
         boxes = np.array([(*ys, *xs) for ys in down for xs in across])
         out = self.slab.rows(len(boxes), source.width)
         arguments = {"columns": shape.columns, "boxes": self._packer.indices(boxes)}
-        self.calls.append(Call(rows.pool, len(boxes), arguments | _source(source) | _out(out)))
+        arguments |= _source(source) | _out(out)
+        self.calls.append(Call(rows.pool, len(boxes), arguments, 0, _values(source)))
         return out
 
     def normalise(
@@ -108,7 +111,8 @@ class Chain:
             "addend_stride": addend.stride if addend else 0,
         }
         arguments |= _source(source) | _out(out)
-        self._add(rows.normalise, source.count, arguments, rows.temporary_bytes(source.width))
+        needed = rows.temporary_bytes(source.width)
+        self._add(rows.normalise, source.count, arguments, needed, 3 * _values(source))
 
     def quantise(
         self, source: Rows, layer: Linear, eps: float = 0.0, order: Array | None = None
@@ -121,7 +125,8 @@ class Chain:
             "affine": codes.layer.affine,
         }
         arguments |= _source(source) | codes.as_arguments()
-        self._add(rows.quantise, codes.rows.count, arguments, rows.temporary_bytes(source.width))
+        needed, work = rows.temporary_bytes(source.width), (4 if eps else 2) * _values(codes.rows)
+        self._add(rows.quantise, codes.rows.count, arguments, needed, work)
         return codes
 
     def product(
@@ -163,7 +168,7 @@ class Chain:
             "packed": packed.address,
             "packed_stride": stride,
         }
-        self.calls.append(Call(attention.pack_keys, heads, arguments))
+        self.calls.append(Call(attention.pack_keys, heads, arguments, 0, 2 * _values(keys)))
         return PackedKeys(packed, keys.count, size)
 
     def attend(
@@ -234,7 +239,7 @@ class Chain:
             "zeros": self._packer.zeros(source.width),
         }
         tiles = len(strip) * -(-shape.columns // TILE_ROWS)
-        work = len(strip) * shape.columns * source.width * convolution.side**2
+        work = len(strip) * shape.columns * source.width * (convolution.side**2 + 2)
         self._add(kernel, tiles, arguments, depthwise.temporary_bytes(source.width), work)
 
     def _add(
@@ -261,6 +266,10 @@ def _source(source: Rows) -> dict[str, int]:
 
 def _out(out: Rows) -> dict[str, int]:
     return {"out": out.address, "out_stride": out.stride}
+
+
+def _values(some: Rows) -> int:
+    return some.count * some.width
 
 
 def _bits(number: float) -> int:

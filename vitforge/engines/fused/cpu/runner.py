@@ -2,7 +2,6 @@
 
 import queue
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class Executable:
 
     def __init__(self, schedule: Schedule, workspace_bytes: int) -> None:
         self._interpret, self._threads = compiled_interpreter(), schedule.threads
-        self._phases, self._tasks, self._calls = schedule.tables()
+        self.phases, self._tasks, self._calls = schedule.tables()
         needed = FRAME_BYTES + max(call.temporary_bytes for call in schedule.calls)
         self._slab_bytes, self._temporary_bytes = schedule.slab_bytes, round_up(needed, CACHE_LINE)
         self._slabs = workspace_bytes
@@ -66,18 +65,35 @@ class Executable:
     def new_memory(self) -> Memory:
         return Memory(self._temporaries + self._threads * self._temporary_bytes)
 
+    def new_progress(self) -> NDArray[np.uint8]:
+        return aligned_zeros(PROGRESS_HEADER_BYTES + len(self._tasks))
+
     def run(self, memory: Memory) -> None:
         # Progress is kept afresh each time, so a helper that starts late finds every task taken.
-        progress = aligned_zeros(PROGRESS_HEADER_BYTES + len(self._tasks))
-        self._helpers.start(partial(self._work, progress, memory))
-        self._work(progress, memory, 0)
+        progress = self.new_progress()
 
-    def _work(self, progress: NDArray[np.uint8], memory: Memory, thread: int) -> None:
-        phases = (self._phases.ctypes.data, len(self._phases) - 1)
+        def work(thread: int) -> None:
+            self._interpret(self.arguments(self.phases, progress, memory, thread))
+
+        self._helpers.start(work)
+        work(0)
+
+    def arguments(
+        self, phases: NDArray[np.int64], progress: NDArray[np.uint8], memory: Memory, thread: int
+    ) -> tuple[int, ...]:
+        """What the interpreter takes. These are addresses, so the caller must keep their arrays."""
         tables = (self._tasks.ctypes.data, self._calls.ctypes.data, progress.ctypes.data)
         regions = (memory.address, memory.address + self._slabs, self._slab_bytes)
         temporary = memory.address + self._temporaries + thread * self._temporary_bytes
-        self._interpret((*phases, *tables, *regions, thread, self._threads, temporary))
+        return (
+            phases.ctypes.data,
+            len(phases) - 1,
+            *tables,
+            *regions,
+            thread,
+            self._threads,
+            temporary,
+        )
 
 
 class Session:

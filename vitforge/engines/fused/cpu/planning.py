@@ -32,6 +32,7 @@ from vitforge.engines.fused.program import (
 CHAIN_TOKENS = 49
 # A thread's band of the MLP repeats the rows that border it, so bands are no thinner than this.
 _BAND_ROWS = 7
+# An MLP whose layers each have no more weights than this keeps them in the L2 cache.
 _NARROW_WEIGHTS = 128 * 512
 
 
@@ -122,6 +123,7 @@ class Plan:
         """In place. Padding takes part in attention, but is left out of the products."""
         bias = self._packer.scores(block.bias)
         masks = [self._packer.scores(mask[None]) for mask in block.masks]
+        fill = self._packer.by_vectors(block.fill[None])
         area, chains = block.windows.shape[1], []
         for group in _window_groups(block.windows):
             chain, members = Chain(self._packer), block.windows[group].ravel()
@@ -130,7 +132,7 @@ class Plan:
             codes = chain.quantise(x, block.qkv, block.eps, tokens)
             qkv = chain.slab.rows(len(members), 3 * x.width)
             if len(places) < len(members):
-                chain.fill(self._packer.by_vectors(block.fill[None]), qkv)
+                chain.fill(fill, qkv)
             chain.product(codes, qkv, places)
             for number, kind in enumerate(block.kinds[group]):
                 queries, keys, values = qkv[number * area : (number + 1) * area].split(3)
@@ -138,17 +140,7 @@ class Plan:
                 chain.attend(queries, packed, queries, (bias, masks[kind]))
             codes = chain.quantise(qkv.split(3)[0], block.proj, order=places)
             chain.product(codes, x, tokens, residual=x)
-
-            # While the weights fit the L2 cache, it is better that the hidden values fit the L1.
-            is_narrow = x.width * block.fc1.bias.size <= _NARROW_WEIGHTS
-            for some in np.array_split(
-                tokens, range(0, len(tokens), 2 * TILE_ROWS)[1:] if is_narrow else 1
-            ):
-                chain.slab.reset()
-                hidden = chain.product(
-                    chain.quantise(x, block.fc1, block.eps, some), activation="gelu"
-                )
-                chain.product(chain.quantise(hidden, block.fc2), x, some, residual=x)
+            _add_mlp(chain, block, x, tokens)
             chains.append(chain)
         self.schedule.add(chains)
 
@@ -257,6 +249,17 @@ class Plan:
         for strip in _cut(0, shape.rows, shape.columns):
             span = slice(strip.start * shape.columns, strip.stop * shape.columns)
             yield Chain(self._packer), strip, span
+
+
+def _add_mlp(chain: Chain, block: WindowBlock, x: Rows, tokens: Array) -> None:
+    """A narrow one takes two tiles of tokens at a time, so that its hidden values fit the L1."""
+    is_narrow = x.width * block.fc1.bias.size <= _NARROW_WEIGHTS
+    step = 2 * TILE_ROWS if is_narrow else len(tokens)
+    for start in range(0, len(tokens), step):
+        some = tokens[start : start + step]
+        chain.slab.reset()
+        hidden = chain.product(chain.quantise(x, block.fc1, block.eps, some), activation="gelu")
+        chain.product(chain.quantise(hidden, block.fc2), x, some, residual=x)
 
 
 def _cut(top: int, bottom: int, columns: int, threads: int = 1) -> list[range]:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from vitforge import host
-from vitforge.data.decoding import MAX_PIXELS, ImageInput, decode
+from vitforge.data.decoding import MAX_PIXELS, ImageInput
 from vitforge.data.preprocess import Pixels, Preprocess
 from vitforge.errors import ImageError
 
@@ -38,7 +38,7 @@ class DecodePool:
     def pixels(self, source: ImageInput) -> Pixels:
         """Decode and preprocess one image on the calling thread, once a core is free."""
         with self._cores:
-            return self._preprocess.fit_image(decode(source, self._max_pixels))
+            return self._preprocess(source, self._max_pixels)
 
     def close(self) -> None:
         """Drop the work that has not started, and wait for the rest."""

@@ -1,16 +1,18 @@
 """Turn an image file, its bytes or an in-memory picture into upright 8-bit RGB."""
 
-import io
 import os
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from vitforge.data.bit_depth import load_eight_bit
+from vitforge.data.image_readers import FORMATS, open_image
+from vitforge.data.transparency import opaque_rgb
 from vitforge.errors import ImageError, ReadError, TooLargeError
 
 
@@ -24,13 +26,19 @@ class Encoded(NamedTuple):
 UNNAMED = "The input"
 ImageInput = str | os.PathLike[str] | bytes | Encoded | Image.Image | NDArray[np.uint8]
 
-# Named so that Pillow never reaches a decoder that starts another program, as EPS does.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS, MAX_BYTES = 256_000_000, 1 << 30
-_DECODING_ERRORS = (
-    *(OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error),
-    *(KeyError, TypeError, ZeroDivisionError, Image.DecompressionBombError),
-)
+# Every row costs memory of its own, so a count of pixels alone does not bound a thin picture.
+MAX_PIXELS_A_SIDE = 1_000_000
+# What makes a picture upright, for each EXIF orientation that is not.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".heic", ".heif"}
     | {".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".pbm"}
@@ -53,35 +61,49 @@ def read_file(path: str | os.PathLike[str], name: str) -> Encoded:
         raise ReadError(f"{name} cannot be read: {error.strerror}.") from error
 
 
-def decode(source: ImageInput, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Alpha is dropped and the stored colours are kept, as in the pipelines that train models."""
+def decode(
+    source: ImageInput,
+    max_pixels: int = MAX_PIXELS,
+    *,
+    bit_depth: int | None = None,
+    background: str | None = None,
+) -> Image.Image:
+    """The picture, or an ImageError. Preprocess describes `bit_depth` and `background`."""
     source = encoded(source)
     with _explained(source.name if isinstance(source, Encoded) else UNNAMED):
-        if isinstance(source, Image.Image):
-            return _to_rgb(ImageOps.exif_transpose(source))
         if isinstance(source, np.ndarray):
             return _from_array(source)
-        if not isinstance(source, Encoded):
+        if isinstance(source, Encoded):
+            image, reopen = read_header(source, max_pixels), partial(open_image, source.data)
+        elif isinstance(source, Image.Image):
+            image, reopen = source, None
+        else:
             raise ValueError(f"a {type(source).__name__} is not a path, bytes, image or array")
-        image = read_header(source, max_pixels)
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        picture = opaque_rgb(load_eight_bit(image, bit_depth, reopen), background)
+        # ImageOps.exif_transpose would also write the EXIF back, which fails on a mistyped tag.
+        if (turn := _TURNS.get(orientation(image))) is not None:
+            picture = picture.transpose(turn)
+            picture.info = {}  # without its orientation, it cannot be turned a second time
+        return picture
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation. As in a viewer, a picture whose EXIF cannot be read is upright."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
 
 
 def read_header(source: Encoded, max_pixels: int) -> Image.Image:
-    """The image, held to our limits but not yet decoded.
-
-    Image.open is passed over because its pixel limit, which is below a 200-megapixel phone's, can
-    be raised only for the whole process.
-    """
+    """The image, held to our limits but not yet decoded."""
     check_size(source.name, len(source.data))
     with _explained(source.name):
-        image = _reader_for(source.data[:16])(io.BytesIO(source.data), "")
-    if image.width * image.height > max_pixels:
+        image = open_image(source.data)
+    if image.width * image.height > max_pixels or max(image.size) > MAX_PIXELS_A_SIDE:
         raise TooLargeError(
             f"{source.name} is {image.width}x{image.height}, and the limit is {max_pixels:,} "
-            "pixels. Scale it down."
+            f"pixels, with {MAX_PIXELS_A_SIDE:,} a side. Scale it down."
         )
     return image
 
@@ -103,34 +125,12 @@ def _explained(name: str) -> Iterator[None]:
         raise ImageError(
             f"{name} is not an image in one of {', '.join(FORMATS)} or HEIC."
         ) from error
-    except _DECODING_ERRORS as error:
-        raise ImageError(f"{name} cannot be decoded: {str(error).strip()}") from error
-
-
-def _reader_for(prefix: bytes) -> Callable[[BinaryIO, str], Image.Image]:
-    Image.init()
-    if prefix[4:8] == b"ftyp" and prefix[8:11] != b"avi":
-        from pillow_heif import HeifImageFile
-
-        return HeifImageFile
-    for reader, accepts in (Image.OPEN[name] for name in FORMATS if name in Image.OPEN):
-        if accepts and accepts(prefix) is True:
-            return reader
-    raise UnidentifiedImageError
+    except Exception as error:  # a damaged file can make a decoder raise anything
+        cause = str(error).strip() or type(error).__name__
+        raise ImageError(f"{name} cannot be decoded: {cause}") from error
 
 
 def _from_array(pixels: NDArray[Any]) -> Image.Image:
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise ValueError(f"an array must be uint8 RGB [H, W, 3], not {pixels.dtype} {pixels.shape}")
     return Image.fromarray(pixels)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        # Pillow's own conversion clips at 255, which turns nearly every 16-bit picture white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("its 32-bit samples have no fixed range. Save it with 8 or 16 bits")
-    elif image.mode == "P":
-        image = image.convert("RGBA")  # straight to RGB, a transparent palette draws a warning
-    return image if image.mode == "RGB" else image.convert("RGB")

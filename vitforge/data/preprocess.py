@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vitforge.data.decoding import ImageInput, decode
+from vitforge.data.bit_depth import BIT_DEPTHS
+from vitforge.data.decoding import MAX_PIXELS, ImageInput, decode
+from vitforge.data.transparency import check_background
 from vitforge.errors import InputError
 
 Pixels = NDArray[np.uint8]
@@ -28,6 +30,10 @@ class Preprocess:
     `fit="cover"` keeps the aspect ratio and `"squash"` does not. `mean` and `std` are on the 0..1
     scale and are applied inside the graph. An odd margin is halved by `crop_offset`: torchvision
     rounds to even, and transformers down.
+
+    `bit_depth` is how many bits the samples of a 16-bit file use. `background` is the colour under
+    transparency, or "stored" for the file's own. Where one is None, a picture that would be lost
+    without it is an ImageError.
     """
 
     size: tuple[int, int]
@@ -37,6 +43,8 @@ class Preprocess:
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     crop_offset: Literal["round", "floor"] = "round"
+    bit_depth: int | None = None
+    background: str | None = None
 
     def __post_init__(self) -> None:
         if not all(MIN_SIDE <= side <= MAX_SIDE for side in self.size):
@@ -57,10 +65,15 @@ class Preprocess:
                 f"Mean {self.mean} and std {self.std} must be on the 0..1 scale, and std above 0. "
                 "Divide 0..255 values by 255."
             )
+        if self.bit_depth is not None and self.bit_depth not in BIT_DEPTHS:
+            raise InputError(f"The bit depth is 8 to 16, such as 12, not {self.bit_depth!r}.")
+        if self.background is not None:
+            check_background(self.background)
 
-    def __call__(self, source: ImageInput) -> Pixels:
+    def __call__(self, source: ImageInput, max_pixels: int = MAX_PIXELS) -> Pixels:
         """uint8 [H, W, 3], equal to torchvision's and timm's Pillow pipelines."""
-        return self.fit_image(decode(source))
+        image = decode(source, max_pixels, bit_depth=self.bit_depth, background=self.background)
+        return self.fit_image(image)
 
     def fit_image(self, image: Image.Image) -> Pixels:
         """The same, of an image that is already decoded."""
@@ -90,6 +103,8 @@ class Preprocess:
         return (
             f"{self.interpolation} resize to {self.fit} {resize}, centre crop {size}, "
             f"mean {self.mean}, std {self.std}"
+            + (f", {self.bit_depth}-bit samples" if self.bit_depth else "")
+            + (f", {self.background} background" if self.background else "")
         )
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:

@@ -1,15 +1,17 @@
 """Find a folder's images and draw a seeded sample of them."""
 
 import hashlib
+import logging
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
 from vitforge.data.decoding import MAX_BYTES, SUFFIXES
 from vitforge.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
@@ -47,7 +49,12 @@ def find_images(root: Path) -> list[Path]:
         return [root]
     if not root.is_dir():
         raise InputError(f"{root} does not exist. Name a folder of images.")
-    paths = sorted(walk_images(root))
+    paths = []
+    for path in sorted(walk_images(root)):
+        if has_image_suffix(path.name):
+            paths.append(path)
+        else:
+            log.warning("Skipped: %s is a dead link, or a folder that cannot be listed.", path)
     if not paths:
         raise InputError(f"{root} holds no images. Name a folder with JPEG, PNG or WebP files.")
     return paths
@@ -75,18 +82,36 @@ def has_image_suffix(name: str) -> bool:
 
 
 def walk_images(folder: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Follows symbolic links, since data sets are often made of them, but stops at a loop."""
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if is_hidden(entry.name):
-                continue
-            if entry.is_dir():
-                yield from walk_images(Path(entry), ancestors | {real})
-            elif has_image_suffix(entry.name):
-                yield Path(entry)
+    """The image files under `folder`, leaving out the folders whose real paths are `ancestors`.
+
+    Symbolic links are followed, since data sets are often made of them, but each real folder is
+    listed once. A dead link, or a folder that cannot be listed, may stand for images. It is yielded
+    like one, so that the attempt to read it names it.
+    """
+    seen, pending = set(ancestors), deque([folder])
+    top = Path(os.path.realpath(folder))
+    while pending:
+        current = pending.popleft()
+        if (real := os.path.realpath(current)) in seen or Path(real) in top.parents:
+            continue
+        seen.add(real)
+        folders, links = [], []
+        try:
+            with os.scandir(current) as entries:
+                for entry in entries:
+                    if is_hidden(entry.name):
+                        continue
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(Path(entry))
+                    elif entry.is_symlink() and not os.path.isfile(entry):
+                        links.append(Path(entry))
+                    elif has_image_suffix(entry.name):
+                        yield Path(entry)
+        except OSError:
+            yield current
+        pending.extendleft(sorted(folders, reverse=True))
+        # Links wait until last, so that a folder goes by its own name where it has one here.
+        pending.extend(sorted(links))
 
 
 def _shuffled(files: Iterable[ImageFile]) -> list[ImageFile]:
@@ -95,7 +120,11 @@ def _shuffled(files: Iterable[ImageFile]) -> list[ImageFile]:
 
 
 def _in_turn(groups: list[list[ImageFile]]) -> Iterator[ImageFile]:
-    return (file for turn in zip_longest(*groups) for file in turn if file is not None)
+    turns: dict[int, list[ImageFile]] = defaultdict(list)
+    for group in groups:
+        for turn, file in enumerate(group):
+            turns[turn].append(file)
+    return (file for files in turns.values() for file in files)
 
 
 def _digest(path: Path) -> str:

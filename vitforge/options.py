@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
 from vitforge.errors import InputError
 from vitforge.names import Input, Output
@@ -20,6 +20,9 @@ TOP_K = 5
 HOST, PORT = "127.0.0.1", 8000
 API_KEY_VARIABLE = "VITFORGE_API_KEY"
 
+LabelValues = Literal["names", "indices"]
+FolderOrder = Literal["sorted", "natural"]
+
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -28,6 +31,7 @@ class ExportOptions:
     `size` is the engine's (height, width). The picture is first resized so that its short side is
     `resize` pixels, or so that the crop keeps the fraction `crop` of it. `classes` is a file of
     names, or the names. `max_batch` is the most images an engine takes at once; more are split.
+    `bit_depth` and `background` settle how images are decoded: see Preprocess.
     """
 
     size: tuple[int, int] | None = None
@@ -42,6 +46,8 @@ class ExportOptions:
     interpolation: str | None = None
     mean: tuple[float, float, float] | None = None
     std: tuple[float, float, float] | None = None
+    bit_depth: int | None = None
+    background: str | None = None
 
     def __post_init__(self) -> None:
         if self.max_batch is not None and not 1 <= self.max_batch <= MAX_BATCH_LIMIT:
@@ -59,6 +65,28 @@ class ExportOptions:
     def max_batch_for(self, size: tuple[int, int]) -> int:
         """By default, as many pixels as MAX_BATCH images of 384 px, so that engines fit a GPU."""
         return self.max_batch or max(1, min(MAX_BATCH, MAX_BATCH * 384**2 // (size[0] * size[1])))
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """Keywords of `deploy` and `parity`, needed only where labels can be read in two ways.
+
+    A column is given by its heading, or by its number from 1. `label_values` says whether numbers
+    are class names or indices. `folder_order` numbers class folders as text (1, 10, 2), as
+    torchvision does, or naturally (1, 2, 10), as timm does.
+    """
+
+    image_column: str | int | None = None
+    label_column: str | int | None = None
+    label_values: LabelValues | None = None
+    folder_order: FolderOrder | None = None
+
+    def __post_init__(self) -> None:
+        for given, kind in ((self.label_values, LabelValues), (self.folder_order, FolderOrder)):
+            if given is not None and given not in get_args(kind):
+                raise InputError(f"{given!r} is not one of {', '.join(get_args(kind))}.")
+        if self.label_values and self.folder_order:
+            raise InputError("--folder-order ignores what folders are called. Drop --label-values.")
 
 
 @dataclass(frozen=True)

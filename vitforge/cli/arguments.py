@@ -90,7 +90,20 @@ def _precisions(parser: ArgumentParser, allowed: Iterable[str], usual: Sequence[
 
 
 def _labels(parser: ArgumentParser) -> None:
-    parser.add_argument("--labels", metavar="FILE", help="`name label` lines, or CSV")
+    add = parser.add_argument_group("labels (by default, the images' folders)").add_argument
+    add("--labels", metavar="FILE", help="`name label` lines, CSV, TSV or JSON")
+    for what in ("image", "label"):
+        add(f"--{what}-column", metavar="COLUMN", help=f"the {what}s' heading, or number from 1")
+    add(
+        "--label-values",
+        choices=get_args(defaults.LabelValues),
+        help="whether numbers are class names or indices from 0",
+    )
+    add(
+        "--folder-order",
+        choices=get_args(defaults.FolderOrder),
+        help="number class folders as 1, 10, 2 (torchvision) or as 1, 2, 10 (timm)",
+    )
 
 
 def _limit(parser: ArgumentParser, flag: str, default: object) -> None:
@@ -142,12 +155,14 @@ def _export_options(parser: ArgumentParser) -> None:
     add("--output", choices=get_args(Output), help="default: logits")
     add("--random-weights", action="store_true", help="try a built-in model untrained")
     add("--arch", metavar="NAME", help="the built-in model that the checkpoint is")
-    add("--classes", metavar="FILE", help="class names, one a line")
+    add("--classes", metavar="FILE", help="class names, one a line or as JSON")
     add("--resize", type=int, metavar="PIXELS", help="the short side before cropping")
     add("--crop", type=float, metavar="FRACTION", help="or the part of it that the crop keeps")
     add("--interpolation", metavar="NAME", help="bicubic, bilinear, ...")
     for statistic in ("--mean", "--std"):
         add(statistic, nargs=3, type=float, metavar=("R", "G", "B"), help="on the 0..1 scale")
+    add("--bit-depth", type=int, metavar="BITS", help="the bits that 16-bit images use, such as 12")
+    add("--background", metavar="COLOUR", help="the colour under transparency, or `stored`")
 
 
 def _calibrate(parser: ArgumentParser) -> None:

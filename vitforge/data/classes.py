@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from vitforge.data.class_files import read_class_names
 from vitforge.errors import InputError
 
 _SYNSET = re.compile(r"(n\d{8})(?:[\s_,;:-]+(.*))?")
-_NUMBERED = re.compile(r'"?(\d+)"?[ ,;:]+([^ ,;:].*)')
 
 
 @dataclass(frozen=True)
@@ -50,42 +50,18 @@ class Classes:
             synonyms = name.split(",")
             spellings = (self.synsets[index : index + 1], synonyms[:1], [name], synonyms[1:])
             for table, texts in zip(tables, spellings, strict=True):
-                for key in set(map(_normalised, texts)):
+                for key in set(map(_normalised, texts)) - {""}:
                     table[key].append(index)
         return tables
 
 
 def read_classes(path: Path, count: int) -> Classes:
-    """One class a line, in output order, each optionally led by its index or synset id."""
-    lines = [" ".join(line.split()) for line in read_text(path).splitlines()]
-    names = [_unquoted(line) for line in lines if line.strip(",; ")]
-    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
-    if len(numbered) == count and {int(match[1]) for match in numbered} == set(range(count)):
-        names = [_unquoted(match[2]) for match in sorted(numbered, key=lambda m: int(m[1]))]
-    if len(names) != count:
-        raise InputError(
-            f"{path} lists {len(names):,} names, but the model has {count:,} outputs. "
-            "Give one name a line, in output order, with no header or title."
-        )
+    """The `count` classes that a file lists, each optionally led by its synset id."""
+    names = read_class_names(path, count)
     synsets = [match for name in names if (match := _SYNSET.fullmatch(name))]
     if len(synsets) < count:
         return Classes(tuple(names))
     return Classes(tuple(m[2] or m[1] for m in synsets), tuple(m[1] for m in synsets))
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (CSV UTF-8).") from error
-    return unicodedata.normalize("NFC", text)
-
-
-def _unquoted(line: str) -> str:
-    line = line.rstrip(",; ")
-    return line[1:-1].replace('""', '"').strip() if line[0] == line[-1] == '"' else line
 
 
 def _normalised(text: str) -> str:

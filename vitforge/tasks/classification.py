@@ -13,6 +13,7 @@ from vitforge.data.folders import ImageFile
 from vitforge.data.labels import labelled_images
 from vitforge.data.loading import LoadedImage
 from vitforge.names import OUTPUT
+from vitforge.options import LabelOptions
 from vitforge.outputs import Outputs, Values, finite_rows
 from vitforge.precisions import Gate
 from vitforge.tasks.results import ClassRecall, Figures, Flip, Judgement, Prediction
@@ -32,8 +33,10 @@ class Classification(Task):
     def output_names(self, output: str, count: int) -> list[str]:
         return [OUTPUT]
 
-    def read_labels(self, model: ModelSpec, folder: Path, labels: Path | None) -> list[ImageFile]:
-        return labelled_images(folder, model.classes, labels)
+    def read_labels(
+        self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
+    ) -> list[ImageFile]:
+        return labelled_images(folder, model.classes, labels, options)
 
     def metrics(self, model: ModelSpec, gate: Gate) -> TaskMetrics:
         return TopOneMetrics(model.classes.names, gate)

@@ -8,6 +8,7 @@ from vitforge.bundle import ModelSpec
 from vitforge.data.folders import ImageFile, find_images
 from vitforge.data.loading import LoadedImage
 from vitforge.errors import InputError
+from vitforge.options import LabelOptions
 from vitforge.outputs import Outputs, Values
 from vitforge.precisions import Gate
 from vitforge.tasks.results import Figures, Judgement
@@ -26,9 +27,14 @@ class Features(Task):
             return [f"stride{_FIRST_STRIDE << stage}" for stage in range(count)]
         return [output]
 
-    def read_labels(self, model: ModelSpec, folder: Path, labels: Path | None) -> list[ImageFile]:
-        if labels:
-            raise InputError("This bundle outputs features, which have no classes. Drop --labels.")
+    def read_labels(
+        self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
+    ) -> list[ImageFile]:
+        if labels or options != LabelOptions():
+            raise InputError(
+                "This bundle outputs features, which have no classes. "
+                "Drop --labels and the options that say how to read labels."
+            )
         return [ImageFile(path) for path in find_images(folder)]
 
     def metrics(self, model: ModelSpec, gate: Gate) -> TaskMetrics:

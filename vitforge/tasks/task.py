@@ -8,6 +8,7 @@ from vitforge.bundle import ModelSpec
 from vitforge.data.folders import ImageFile
 from vitforge.data.loading import LoadedImage
 from vitforge.names import Output
+from vitforge.options import LabelOptions
 from vitforge.outputs import Outputs
 from vitforge.precisions import Gate
 from vitforge.tasks.results import Figures, Judgement, Prediction
@@ -42,7 +43,9 @@ class Task(Protocol):
     def output_names(self, output: str, count: int) -> list[str]:
         """The graph's names for the `count` tensors that the model returns for `output`."""
 
-    def read_labels(self, model: ModelSpec, folder: Path, labels: Path | None) -> list[ImageFile]:
+    def read_labels(
+        self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
+    ) -> list[ImageFile]:
         """Every image in `folder`, with its label if it has one. `labels` is the user's file."""
 
     def metrics(self, model: ModelSpec, gate: Gate) -> TaskMetrics:

@@ -68,6 +68,8 @@ def sixteen_bit_files(grey):
         for deflate in (False, True):
             yield from (tiff(samples, 16, order, deflate=deflate) for samples in (grey, colour))
     yield b"P5 4 1 65535 " + grey.astype(">u2").tobytes()
+    yield b"P6 4 1 65535 " + colour.astype(">u2").tobytes()
+    yield b"P3 4 1 65535 " + " ".join(map(str, colour.flat)).encode() + b"\n"
 
 
 def tones(source, **settings):
@@ -104,6 +106,12 @@ def test_full_range_needs_no_depth_and_does_not_wrap_under_one():
 def test_declared_depth_outranks_the_setting():
     assert tones(tiff(TWELVE_BIT, 12), bit_depth=10) == TONES
     assert tones(b"P5 4 1 4095 " + TWELVE_BIT.astype(">u2").tobytes(), bit_depth=10) == TONES
+
+
+def test_sixteen_bit_planes_are_refused_not_garbled():
+    data = tiff(np.dstack([TWELVE_BIT << 4] * 3), 16, more={284: (SHORT, 1, b"\2")})
+    with pytest.raises(ImageError, match="separate planes"):
+        decode(data)
 
 
 def ink(colour, under):

@@ -15,6 +15,7 @@ from vitforge.data.image_readers import WHITE_IS_ZERO
 BIT_DEPTHS = range(8, 17)
 # Cameras and scanners store up to this many bits, unscaled, in a 16-bit file.
 _MOST_UNSCALED_BITS = 14
+_PLANES = 2
 # Pillow's names for the layouts of 16-bit colour, which end in their byte order.
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 
@@ -25,6 +26,16 @@ def load_eight_bit(
     """Decode `image`. `bit_depth` is how many bits a 16-bit file uses; `reopen` opens it again."""
     tags = getattr(image, "tag_v2", {})
     layout = _layout(image)
+    # Pillow garbles 16-bit planes unless they are compressed, and never gives their low bytes.
+    if (
+        image.mode in ("RGB", "RGBA", "CMYK")
+        and tags.get(Tag.PlanarConfiguration) == _PLANES
+        and 16 in tags.get(Tag.BitsPerSample, ())
+        and (image.info.get("compression") == "raw" or bit_depth not in (None, 16))
+    ):
+        raise ValueError("its 16-bit colours are in separate planes. Save it interleaved.")
+    if reopen and image.format == "PPM" and layout == ("RGB", 65535):
+        return Image.fromarray(_scaled(_ppm_samples(reopen()), bit_depth))
     if reopen and (deep := _DEEP_COLOUR.fullmatch(str(layout[0]))):
         pixels = np.array(image)
         samples = pixels[..., :3].astype(np.uint16) << 8 | _low_bytes(reopen(), *deep.groups())
@@ -78,3 +89,15 @@ def _low_bytes(image: Any, bands: str, byte_order: str) -> NDArray[np.uint8]:
         for tile in image.tile
     ]
     return np.asarray(image)[..., slice(1, 2) if bands == "LA" else slice(3)]
+
+
+def _ppm_samples(image: Any) -> NDArray[np.uint16]:
+    """A 16-bit colour PPM's samples, which Pillow would round to 8 bits."""
+    decoder, _, start, _ = image.tile[0]
+    image.fp.seek(start)
+    data, count = image.fp.read(), image.height * image.width * 3
+    if decoder == "ppm_plain":
+        samples = np.array(re.sub(rb"#.*", b"", data).split()[:count], np.uint16)
+    else:
+        samples = np.frombuffer(data, ">u2", count)
+    return samples.reshape(image.height, image.width, 3)

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import vitforge
 from tests.support.miniatures import AWKWARD_NAMES, small_epvt, small_swin, write_images
 from tests.support.remedies import follow
 from vitforge import pipeline
 from vitforge.bundle import edit_bundle, open_bundle
+from vitforge.cli import main
+from vitforge.data.probes import make_probes
 from vitforge.errors import BundleError, InputError, UnavailableError
 from vitforge.models import save_checkpoint
 from vitforge.pipeline.portable_graphs import probe_stride
@@ -167,3 +170,27 @@ def test_a_pyramids_probes_meet_every_channel_row_and_column(width, size):
     for shape in shapes.values():
         seen, marks = marks[: np.prod(shape)].reshape(shape), marks[np.prod(shape) :]
         assert all(seen.any(axes).all() for axes in ((0, 1), (0, 2), (1, 2)))
+
+
+def test_label_and_decoding_options_reach_the_images(checkpoint, tmp_path, capsys):
+    (folder := tmp_path / "scans").mkdir()
+    for number, pixels in enumerate(make_probes((64, 64), 3)):
+        Image.fromarray(pixels[..., 0].astype(np.uint16) << 4).save(folder / f"{number}.png")
+    (table := tmp_path / "labels.csv").write_text("file,fold,kind\n0.png,1,2\n1.png,1,3\n2.png,1,4")
+    labelled = ["--labels", str(table), "--precision", "fp32", "--json"]
+    deploy = [
+        "deploy",
+        str(checkpoint),
+        "-o",
+        str(tmp_path / "b"),
+        "--eval",
+        str(folder),
+        *labelled,
+    ]
+    for options, named in (([], "--label-column"), (["--label-column", "kind"], "--bit-depth")):
+        assert main(deploy + options) == 2
+        assert named in capsys.readouterr().err
+    assert main([*deploy, "--label-column", "kind", "--bit-depth", "12"]) == 3
+    capsys.readouterr()
+    main(["parity", str(tmp_path / "b"), "--images", str(folder), *labelled, "--label-column", "3"])
+    assert json.loads(capsys.readouterr().out)["labelled_images"] == 3

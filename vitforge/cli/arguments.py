@@ -186,6 +186,9 @@ def _parity(parser: ArgumentParser) -> None:
     parser.add_argument("--baseline", metavar="REPORT.json", help="fail below this run's top-1")
     parser.add_argument("--junit", metavar="FILE", help="also write JUnit XML")
     parser.add_argument("--simulate", action="store_true", help="run TensorRT's graphs on the CPU")
+    parser.add_argument(
+        "--forget-failures", action="store_true", help="drop these engines' earlier failures first"
+    )
     parser.add_argument("--url", help="judge the model on this KServe v2 server instead")
     parser.add_argument("--show-flips", metavar="FILE.html", help="picture the changed answers")
 

@@ -28,7 +28,7 @@ ImageInput = str | os.PathLike[str] | bytes | Encoded | Image.Image | NDArray[np
 
 MAX_PIXELS, MAX_BYTES = 256_000_000, 1 << 30
 # Every row costs memory of its own, so a count of pixels alone does not bound a thin picture.
-MAX_PIXELS_A_SIDE = 1_000_000
+MAX_PIXELS_PER_SIDE = 1_000_000
 # What makes a picture upright, for each EXIF orientation that is not.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -100,10 +100,10 @@ def read_header(source: Encoded, max_pixels: int) -> Image.Image:
     check_size(source.name, len(source.data))
     with _explained(source.name):
         image = open_image(source.data)
-    if image.width * image.height > max_pixels or max(image.size) > MAX_PIXELS_A_SIDE:
+    if image.width * image.height > max_pixels or max(image.size) > MAX_PIXELS_PER_SIDE:
         raise TooLargeError(
             f"{source.name} is {image.width}x{image.height}, and the limit is {max_pixels:,} "
-            f"pixels, with {MAX_PIXELS_A_SIDE:,} a side. Scale it down."
+            f"pixels, with {MAX_PIXELS_PER_SIDE:,} a side. Scale it down."
         )
     return image
 

@@ -15,7 +15,7 @@ from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
 from vitforge.errors import InputError, VitforgeError
-from vitforge.options import DEPLOY_EVAL_IMAGES
+from vitforge.options import DEPLOY_EVAL_IMAGES, FolderOrder, LabelOptions, LabelValues
 from vitforge.pipeline.bench import time_engine
 from vitforge.pipeline.build import build_into
 from vitforge.pipeline.calibrate import calibrate_into, calibration_limit
@@ -45,6 +45,10 @@ def deploy(
     images: str | Path | None = None,
     eval: str | Path | None = None,
     labels: str | Path | None = None,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
+    label_values: LabelValues | None = None,
+    folder_order: FolderOrder | None = None,
     precisions: Sequence[str] | None = None,
     backend: str | None = None,
     device: str | None = None,
@@ -57,11 +61,13 @@ def deploy(
     """Export, calibrate, build, check and time, reusing whatever is unchanged.
 
     `images` calibrate INT8 and `eval` images judge; without `eval`, `images` is split. If `model`
-    is itself a bundle, that bundle is finished on this machine. See ExportOptions for `options`.
+    is itself a bundle, that bundle is finished on this machine. See ExportOptions for `options`,
+    and LabelOptions for the keywords that choose how labels are read.
     A setting that the bundle was given before stays until it is given again.
     `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
     """
     request = Request(None, backend, device)
+    reading = LabelOptions(image_column, label_column, label_values, folder_order)
     for precision in precisions or ():
         Request(precision, backend, device)
     if images is None and eval is None:
@@ -90,7 +96,7 @@ def deploy(
         wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
         calibration, judging = _samples(
-            *(images, eval, labels, draft.model),
+            *(images, eval, labels, reading, draft.model),
             calibration_limit(draft, max_calibration_images) if eight_bit else None,
             max_eval_images,
         )
@@ -128,23 +134,24 @@ def _samples(
     images: str | Path | None,
     eval: str | Path | None,
     labels: str | Path | None,
+    reading: LabelOptions,
     model: ModelSpec,
     most_to_calibrate: int | None,
     eval_limit: int,
 ) -> tuple[Sample | None, Sample]:
     """The calibration and evaluation samples. No `most_to_calibrate` means no calibration."""
     if images is None or most_to_calibrate is None:
-        return None, sample_images(eval or images or "", eval_limit, model, labels)
+        return None, sample_images(eval or images or "", eval_limit, model, labels, reading)
     if eval is not None and not os.path.samefile(images, eval):
         calibration = sample_images(images, most_to_calibrate)
-        judging = sample_images(eval, eval_limit, model, labels)
+        judging = sample_images(eval, eval_limit, model, labels, reading)
         if set(judging.digests) <= set(calibration.digests):
             raise InputError(
                 f"Every image in {eval} would also calibrate, and so could not judge an 8-bit "
                 "engine. Give other images with --eval, or drop it to have --images split."
             )
         return calibration, judging
-    whole = sample_images(images, most_to_calibrate + eval_limit, model, labels)
+    whole = sample_images(images, most_to_calibrate + eval_limit, model, labels, reading)
     split = min(len(whole) // 4, most_to_calibrate)
     calibration, judging = whole[:split], whole[split : split + eval_limit]
     log.info("%d images calibrate and %d judge.", len(calibration), len(judging))

@@ -9,6 +9,7 @@ from vitforge.bundle import Draft, ParityReport, open_bundle
 from vitforge.bundle.reading import served_name
 from vitforge.engines.request import Request
 from vitforge.errors import InputError
+from vitforge.options import FolderOrder, LabelOptions, LabelValues
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.evaluation import Evaluation
@@ -28,6 +29,10 @@ def parity(
     images: str | Path,
     *,
     labels: str | Path | None = None,
+    image_column: str | int | None = None,
+    label_column: str | int | None = None,
+    label_values: LabelValues | None = None,
+    folder_order: FolderOrder | None = None,
     precision: str | None = None,
     backend: str | None = None,
     device: str | None = None,
@@ -44,9 +49,11 @@ def parity(
     `simulate` runs TensorRT's graphs on the CPU instead, as does fp16 or fp8 with no GPU. `url`
     judges a KServe v2 server instead, and records nothing. `min_top1` is a fraction, and `baseline`
     the JSON of an earlier run on the same images. `show_flips` is an HTML file to write.
+    LabelOptions describes the keywords that choose how labels are read.
     `forget_failures` first drops the failures that the bundle records for the engines asked for.
     """
     request = Request(precision, backend, device)
+    reading = LabelOptions(image_column, label_column, label_values, folder_order)
     if simulate and (backend or device or precision not in (None, *SIMULATED)):
         raise InputError("Simulation runs the TensorRT graphs on the CPU: name no other engine.")
     if url and (backend or device or simulate):
@@ -58,7 +65,7 @@ def parity(
         if url
         else editing(bundle, allow_read_only=True)
     ) as draft:
-        sample = sample_images(images, max_images, draft.model, labels)
+        sample = sample_images(images, max_images, draft.model, labels, reading)
         floors = AccuracyFloors(sample, min_top1, baseline)
         if forget_failures and not url:
             _forget_failures(draft, request)

@@ -47,7 +47,9 @@ class Classifier:
                 raise InputError(f"The devices' defaults differ ({engines}). Name one precision.")
             self._closer = weakref.finalize(self, opened.pop_all().close)
         self.engine, self.reason = self.replicas[0].engine, self.replicas[0].reason
-        self.fingerprint = recipe_of(self.engine.artifact.sources, asdict(self.model))
+        self.fingerprint = recipe_of(
+            self.engine.artifact.sources, asdict(self.model, dict_factory=_set_fields)
+        )
         log.info("Running %s: %s.", self.engine.name, self.reason)
         if self.model.random_weights:
             log.warning("This bundle has random weights: its answers mean nothing.")
@@ -161,6 +163,11 @@ class Classifier:
                 f"{list(images.shape)}. Stack the results of preprocess(), and do not normalise."
             )
         return images
+
+
+def _set_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Leaving out None keeps a fingerprint, and so a job's progress, when a field is added."""
+    return {name: value for name, value in fields if value is not None}
 
 
 def require_top_k(top_k: int) -> None:

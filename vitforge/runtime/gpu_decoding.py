@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 
-from PIL import ExifTags
-
 from vitforge import host
 from vitforge.bundle import Bundle, ModelSpec, ParityReport, Target
 from vitforge.data import decoding
@@ -41,7 +39,7 @@ def suits_gpu(source: ImageInput, max_pixels: int = decoding.MAX_PIXELS) -> bool
         (image.format, image.mode) in (("JPEG", "RGB"), ("JPEG", "L"))
         and image.width * image.height <= MAX_PIXELS
         and max(image.size) <= MAX_ASPECT * min(image.size)
-        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        and decoding.orientation(image) == 1
     )
 
 

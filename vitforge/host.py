@@ -15,6 +15,12 @@ from types import ModuleType
 from vitforge.errors import InputError, UnavailableError
 
 CORES_VARIABLE = "VITFORGE_CORES"
+# These packages report to their makers unless told not to. Each reads its variable as it starts.
+NO_TELEMETRY = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 # `docker run --cpus` and Kubernetes' limits leave every core visible, and ration time on them.
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # The features that decide which kernels ONNX Runtime picks, and so an engine's results and speed.
@@ -50,8 +56,14 @@ def cpu_description() -> str:
     return f"{cpu_name()} ({cpu_kind()}), {core_count()} cores"
 
 
+def turn_off_telemetry() -> None:
+    """For this process and those that it starts."""
+    os.environ.update(NO_TELEMETRY)
+
+
 def require(module: str, purpose: str, remedy: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
+    turn_off_telemetry()
     try:
         return importlib.import_module(module)
     except ImportError as error:

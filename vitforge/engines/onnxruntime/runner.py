@@ -25,6 +25,8 @@ def load_onnxruntime(device: str = "cpu") -> Any:
     kind = device.replace("cuda", "gpu")
     remedy = host.install_extra(kind, f"runtime-{kind}")
     ort = host.require("onnxruntime", "The onnxruntime backend", remedy)
+    # The variable comes too late for a program that has imported onnxruntime itself.
+    ort.disable_telemetry_events()
     if device == "cuda" and CUDA_PROVIDER not in ort.get_available_providers():
         raise UnavailableError(
             "The installed onnxruntime is the CPU build, and it and onnxruntime-gpu overwrite each "

@@ -22,6 +22,9 @@ _CHUNK = 1 << 16
 _MAX_OBJECTS = 1000
 _JSON_LISTS = {"UINT8": list[Annotated[int, msgspec.Meta(ge=0, le=255)]], "FP32": list[float]}
 
+_NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
+_MAX_DEPTH = 16
+
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Message = TypeVar("Message")
 
@@ -87,6 +90,17 @@ def parse(
         ) from error
 
 
+def raw_request(name: str, dtype: np.dtype[Any], shape: Sequence[int], size: int) -> InferRequest:
+    """What a body of `size` bytes with no JSON stands for: one input, and every output raw.
+
+    As in Triton Inference Server, `shape` is a batch of one. A longer body is not taken for a
+    larger batch, since one FP32 image has as many bytes as four UINT8 ones.
+    """
+    tensor = Tensor(name, datatype_of(dtype), list(shape))
+    tensor.parameters = Parameters(binary_data_size=size)
+    return InferRequest([tensor], parameters=Parameters(binary_data_output=True))
+
+
 def read_tensor(tensor: Tensor, raw: memoryview) -> NDArray[Any]:
     """`raw` is this tensor's own part of the raw bytes. Its datatype is one of DATATYPES."""
     dtype, count = DATATYPES[tensor.datatype], math.prod(tensor.shape)
@@ -98,11 +112,17 @@ def read_tensor(tensor: Tensor, raw: memoryview) -> NDArray[Any]:
             )
         # The JSON before it has any length, and backends may count on aligned floats.
         return np.require(np.frombuffer(raw, dtype), requirements="A").reshape(tensor.shape)
-    numbers = bytes(tensor.data).translate(None, b"[]")  # it may be flat or nested
+    text = bytes(tensor.data)
+    numbers = text.translate(None, b"[]")
     if (given := numbers.count(b",") + bool(numbers.strip())) != count:
         raise InputError(
             f"{tensor.name} has shape {tensor.shape}, which takes {count} values, but its `data` "
             f"has {given}."
+        )
+    if not _is_nested_as(text, tensor.shape):
+        raise InputError(
+            f"The `data` of {tensor.name} is not nested as its shape, {tensor.shape}, so its axes "
+            "may be in another order. Transpose it to that shape, and send it nested so or flat."
         )
     try:
         with np.errstate(over="ignore"):
@@ -148,6 +168,22 @@ def classification(values: NDArray[Any], count: int, labels: Sequence[str]) -> N
 
     pairs = zip(rows, best.tolist(), strict=True)
     return np.array([[text(row[i], i) for i in indices] for row, indices in pairs], object)
+
+
+def _is_nested_as(text: bytes, shape: Sequence[int]) -> bool:
+    """Whether each level of lists holds whole axes of `shape`. A flat list holds them all."""
+    if text.startswith(b"[") and text.count(b"[") == 1:
+        return True
+    skeleton = text.translate(None, _NOT_NESTING)
+    depth = len(skeleton) - len(skeleton.lstrip(b"["))
+    whole_axes = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
+    expected, inner = b"", 1
+    for level in range(1, min(depth, _MAX_DEPTH) + 1):
+        values = skeleton.count(b",", 0, skeleton.find(b"]" * level)) + 1
+        if values not in whole_axes:
+            return False
+        expected, inner = b"[%b]" % b",".join([expected] * (values // inner)), values
+    return skeleton == expected
 
 
 def _json_chunks(numbers: bytes) -> Iterator[bytes]:

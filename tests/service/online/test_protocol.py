@@ -153,3 +153,26 @@ def test_float_input_and_several_outputs(tmp_path, files):
         with pytest.raises(InferenceServerException, match="NaN"):
             c.infer("maps", inputs(batch * np.nan, datatype="FP32"))
         assert "not classes" in client("/v1/models/maps/classify", files[0]).body["error"]
+
+
+def test_nested_data_must_follow_its_shape(client):
+    two = {"shape": [2, *SIZE, 3]}
+    for shape in ([-1], [2, -1], [2, -1, 3], [2, *SIZE, 3], [1, 2, *SIZE, 3]):
+        reply = client(INFER, json.dumps(as_json(data=PIXELS[:2].reshape(shape).tolist(), **two)))
+        logits = np.reshape(reply.body["outputs"][0]["data"], (2, -1))
+        np.testing.assert_allclose(logits, EXPECTED[:2], atol=1e-4)
+    planes, ragged = PIXELS[:2].transpose(0, 3, 1, 2), PIXELS[:2].tolist()
+    ragged[1][5][0].append(ragged[1][5][1].pop())
+    for data in (planes.tolist(), planes.reshape(2, 3, -1).tolist(), ragged):
+        reply = client(INFER, json.dumps(as_json(data=data, **two)))
+        assert reply.status == 400 and "nested" in reply.body["error"]
+
+
+def test_raw_binary_request_is_one_image(client):
+    headers = {"Inference-Header-Content-Length": "0"}
+    reply = client(INFER, PIXELS[0].tobytes(), headers)
+    length = int(reply.headers["Inference-Header-Content-Length"])
+    result = triton.InferenceServerClient.parse_response_body(reply.body, header_length=length)
+    np.testing.assert_allclose(result.as_numpy("logits"), EXPECTED[:1], atol=1e-4)
+    for body in (b"", PIXELS[0].tobytes()[1:], PIXELS[0].astype("f4").tobytes()):
+        assert client(INFER, body, headers).status == 400

@@ -57,7 +57,11 @@ async def classify(model: ServedModel, request: web.Request, ticket: Ticket) -> 
 
 async def infer(model: ServedModel, request: web.Request, ticket: Ticket) -> web.Response:
     body = await read_body(request, ticket)
-    message, raw = kserve.parse(body, request.headers, InferRequest)
+    if request.headers.get(kserve.JSON_LENGTH) == "0":
+        one_image = (model.spec.input_dtype, model.spec.input_shape(1))
+        message, raw = kserve.raw_request(INPUT, *one_image, len(body)), memoryview(body)
+    else:
+        message, raw = kserve.parse(body, request.headers, InferRequest)
     tensor, wanted = _only_input(message, model.spec), _wanted_outputs(message, model.spec)
     ticket.require_images_within_limit(count := tensor.shape[0])
     text_bytes = count * _text_bytes(wanted, model.spec)

@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from vitforge.bundle.reading import served_name
 from vitforge.errors import DeviceLostError, InputError, WrongResultError
@@ -17,6 +18,7 @@ from vitforge.options import HOST, PORT, Limits
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.online.access import Access
 from vitforge.service.online.admission import Budget, limits_for
+from vitforge.service.online.connections import KEEPALIVE_SECONDS, Connections
 from vitforge.service.online.metrics import Metrics
 from vitforge.service.online.models import ServedModel
 from vitforge.service.online.routes import Routes
@@ -111,24 +113,40 @@ async def serving(
         for model in models.values():
             held.callback(asyncio.create_task(model.watch()).cancel)
         app = Routes(models, budget, metrics, access).application()
+        connections = Connections()
+        app.middlewares.insert(0, connections.track)
+        (http_log := log.getChild("http")).addFilter(_is_our_fault)
         runner = web.AppRunner(
             app,
             access_log=None,
             auto_decompress=False,
             handler_cancellation=True,
+            keepalive_timeout=KEEPALIVE_SECONDS,
+            logger=http_log,
             shutdown_timeout=1,
         )
         await runner.setup()
         try:
-            await (site := web.SockSite(runner, listener, backlog=1024)).start()
-            yield site.name
+            assert runner.server is not None
+            accepting = connections.listen(listener, runner.server)
+            try:
+                host, port = listener.getsockname()[:2]
+                yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            finally:
+                budget.is_closed = True
+                accepting.cancel()
+                await asyncio.wait([accepting])
+                listener.close()
             # aiohttp's own shutdown stops reading, which would strand a body still on its way.
-            budget.is_closed = True
-            await site.stop()
             while budget.bytes:
                 await asyncio.sleep(0.02)
         finally:
             await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs each malformed request with the line at fault, which may hold the API key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _by_name(bundles: Sequence[str | Path]) -> dict[str, str | Path]:

@@ -22,6 +22,18 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
+def answers(path):
+    """Each row's classes, to the digits that do not depend on its batch, by its path."""
+    return {
+        row["path"]: [round(share, 4) for share in row.get("probabilities", ())]
+        for row in read_rows(path)
+    }
+
+
+def error_kinds(path):
+    return [(row["path"], row.get("error_kind")) for row in read_rows(path)]
+
+
 def assert_same_rows(rows, expected):
     """A miniature's last digit depends on which images shared its batch."""
     assert len(rows) == len(expected)

@@ -20,6 +20,7 @@ from vitforge.options import API_KEY_VARIABLE
 from vitforge.outputs import Outputs, join_batches
 from vitforge.service import kserve
 from vitforge.service.keys import CHALLENGE, api_key
+from vitforge.service.redaction import redact
 from vitforge.service.triton_server import PRECISION_KEY
 
 TIMEOUT_SECONDS, TRIES_WHEN_BUSY = 300, 5
@@ -32,14 +33,17 @@ class RemoteRunner:
     """
 
     def __init__(self, url: str, name: str, model: ModelSpec) -> None:
+        url = url if "://" in url else f"http://{url}"
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url)
             kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
             self._connection = kind[parts.scheme](
                 parts.hostname or "", parts.port, timeout=TIMEOUT_SECONDS
             )
-        except (KeyError, ValueError, http.client.InvalidURL) as error:
-            raise InputError(f"{url!r} is not a URL such as http://localhost:8000.") from error
+        except (KeyError, ValueError, http.client.InvalidURL):
+            raise InputError(
+                f"{redact(url)!r} is not a URL such as http://localhost:8000."
+            ) from None
         root, named = re.fullmatch(r"(.*?)(?:/v2(?:/models/(.+?))?)?/*", parts.path).groups()  # type: ignore[union-attr]
         self._path = (
             quote(f"{root}/v2/models/{named}", "/%") if named else f"{root}/v2/models/{quote(name)}"

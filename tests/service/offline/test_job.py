@@ -23,18 +23,6 @@ from vitforge.errors import InputError
 from vitforge.service.offline.journal import open_journal
 
 
-@pytest.fixture
-def predict(named_original, images, tmp_path, monkeypatch):
-    """Works in a folder whose `set` has five good images and a bad one."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("vitforge.service.offline.storage.RETRY_SECONDS", (0, 0))
-    Path("set").mkdir()
-    for number in range(5):
-        shutil.copy(images / f"00{number}.png", f"set/{number}.png")
-    Path("set/bad.png").write_bytes(Path("set/0.png").read_bytes()[:300])
-    return partial(vitforge.predict, named_original, device="cpu")
-
-
 def test_three_formats_hold_the_same_rows(predict, pets):
     for suffix in ("jsonl", "csv", "parquet"):
         result = predict("set", f"new/out.{suffix}", top_k=2)
@@ -73,6 +61,7 @@ def test_running_again_adds_new_and_changed_images_once_each(predict, tmp_path):
     result = predict(["set", tmp_path / "set"], "out.jsonl")
     rows = read_rows("out.jsonl")
     assert [Path(row["path"]).stem for row in rows] == ["0", "1", "bad", "2", "3", "4"]
+    assert [row.get("error_kind") for row in rows] == [None, "stale", None, None, None, None]
     assert (result.resumed, result.bad_images, rows[2]["indices"]) == (2, 0, rows[3]["indices"])
 
 
@@ -113,6 +102,8 @@ def test_second_job_on_one_output_is_refused(predict):
 
 def test_failed_read_is_retried_also_on_resume_and_is_not_a_bad_image(predict):
     failures, asked = Counter({"/0.png": 2, "/1.png": 3, "/2.png": 3}), Counter()
+    for file in Path("set").iterdir():
+        os.utime(file, (1e9, 1e9))  # a time of this very second would be no proof of a version
 
     class Flaky(SimpleHTTPRequestHandler):
         def do_GET(self):

@@ -7,7 +7,7 @@ import pytest
 
 from vitforge.errors import InputError
 from vitforge.service.offline.listing import Listing
-from vitforge.service.offline.storage import fetch
+from vitforge.service.offline.storage import Storages
 
 NAMES = ["a/1.jpg", "a/é 2.PNG", "a-b/3.jpg", "c [1].jpg"]
 JUNK = ["a/._1.jpg", "a/README.txt", ".cache/4.jpg", "__MACOSX/5.jpg"]
@@ -51,7 +51,7 @@ def test_images_inside_an_archive():
     archive = shutil.make_archive("photos", "zip", "set")
     for inner, names in (("", NAMES), ("a/*", NAMES[:2])):
         entries = Listing([f"zip://{inner}::{archive}"])
-        assert [fetch(entry).data.decode() for entry in entries] == names
+        assert [Storages().fetch(entry)[0].data.decode() for entry in entries] == names
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from vitforge.data.loading import batched
 from vitforge.engines.request import Request
 from vitforge.errors import EngineError, InputError, UnavailableError, VitforgeError
 from vitforge.runtime.classifier import Classifier, load
+from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.rows import EngineFacts, Row, classify
-from vitforge.service.offline.storage import Entry
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Cluster:
         self._resources = {
             "num_cpus": cores,
             "num_gpus": int(on_gpus),
-            "runtime_env": {"env_vars": {host.CORES_VARIABLE: str(cores)}},
+            "runtime_env": {"env_vars": {host.CORES_VARIABLE: str(cores), **host.NO_TELEMETRY}},
         }
         with self._explained():
             describe = ray.remote(max_calls=1, **self._resources)(_describe)

@@ -12,11 +12,12 @@ from vitforge.errors import InputError
 from vitforge.options import TOP_K
 from vitforge.progress import printable, track
 from vitforge.runtime.classifier import load, require_top_k
+from vitforge.service.offline.entries import Entry, is_url
 from vitforge.service.offline.formats import writer_for
 from vitforge.service.offline.journal import check_output, open_journal
 from vitforge.service.offline.listing import Listing, Place
 from vitforge.service.offline.rows import EngineFacts, Row, classify
-from vitforge.service.offline.storage import Entry, is_url
+from vitforge.service.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,10 @@ ERRORS_SHOWN = 10
 
 @dataclass(frozen=True)
 class JobResult:
-    """The output has `images` rows. `resumed` of them were there before this run."""
+    """The output has `images` rows. `resumed` of them were there before this run.
+
+    `stale` counts the rows of earlier runs whose images have since gone or changed.
+    """
 
     output: str
     images: int
@@ -36,6 +40,7 @@ class JobResult:
     engine: str
     reason: str
     random_weights: bool
+    stale: int = 0
 
 
 def predict(
@@ -57,7 +62,8 @@ def predict(
     """
     require_top_k(top_k)
     if is_url(os.fspath(output)):
-        raise InputError(f"The output must be a local file, not {output}. Copy it there after.")
+        shown = redact(os.fspath(output))
+        raise InputError(f"The output must be a local file, not {shown}. Copy it there after.")
     write = writer_for(Path(output))
     check_output(Path(output))
     with ExitStack() as held:
@@ -74,7 +80,7 @@ def predict(
         journal = held.enter_context(open_journal(Path(output)))
         journal.require_job(engine.fingerprint, top_k)
         if left := journal.enlist(listing):
-            work = (journal.pending(), top_k, listing.has_urls)
+            work = (journal.pending(listing), top_k, listing.has_urls)
             results = cluster.classify(left, *work) if ray else classify(classifier, *work)
             held.enter_context(closing(results))
             tracked = track(_telling_errors(results), f"Classifying {left:,} images", left)
@@ -91,6 +97,7 @@ def predict(
         engine=engine.name,
         reason=engine.reason,
         random_weights=engine.random_weights,
+        stale=counts["stale"],
     )
 
 

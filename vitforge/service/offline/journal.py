@@ -12,39 +12,47 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from vitforge.errors import InputError
+from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.formats import Writer
-from vitforge.service.offline.rows import Row
-from vitforge.service.offline.storage import Entry
+from vitforge.service.offline.listing import Listing
+from vitforge.service.offline.migration import migrate
+from vitforge.service.offline.refreshing import Earlier, look_again
+from vitforge.service.offline.rows import Row, as_text
 
 log = logging.getLogger(__name__)
 
-# `settled` is 0 until an image has its classes or is known to be bad. `written` has the hashes
-# that the output has had, and whether each got as far as taking the output's name.
+# `answer` is an image's classes, or why it is bad, as of `version`. `fault` is why this run cannot
+# vouch for that: the image was not read, or is stale. `listed` is its number in this run's listing,
+# and `pending` is whether this run has still to classify it. `written` has the hashes that the
+# output has had, and whether each got as far as taking the output's name.
 _SCHEMA = """
-PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS job (model, top_k);
 CREATE TABLE IF NOT EXISTS written (sha256 PRIMARY KEY, renamed);
-CREATE TABLE IF NOT EXISTS images (
-    id INTEGER PRIMARY KEY, path UNIQUE, location UNIQUE, size, version,
-    listed DEFAULT 1, settled DEFAULT 0, error_kind, row
+CREATE TABLE IF NOT EXISTS inputs (
+    id INTEGER PRIMARY KEY, identity UNIQUE, path, version,
+    answer, error_kind, fault, listed, pending DEFAULT 0
 );
 COMMIT;
 """
-# A file that cannot be seen just now has no version, and keeps the answer that it had.
+# An entry with no version keeps its answer for now, but is pending until its version is known.
 _LIST = """
-INSERT INTO images (path, location, size, version) VALUES (?, ?, ?, ?)
-ON CONFLICT DO UPDATE SET
-    location = excluded.location, size = excluded.size, listed = 1,
-    settled = settled AND excluded.version IN (version, ''),
-    version = coalesce(nullif(excluded.version, ''), version)
+INSERT INTO inputs (identity, path, version, listed, pending) VALUES (?, ?, ?, ?, 1)
+ON CONFLICT (identity) DO UPDATE SET
+    path = excluded.path, listed = excluded.listed, fault = NULL,
+    pending = answer IS NULL OR excluded.version IS NOT version OR NOT length(version),
+    answer = CASE WHEN excluded.version IN (version, x'') THEN answer END
+WHERE listed IS NULL
 """
+# Rows with a fault have a `read` error if this run names them, and are otherwise `stale`.
+_KIND = "CASE WHEN fault IS NULL THEN error_kind WHEN listed THEN 'read' ELSE 'stale' END"
 _PAGE = 1000
 
 
@@ -57,7 +65,7 @@ class Journal:
 
     def require_job(self, model: str, top_k: int) -> None:
         """`model` is a classifier's fingerprint."""
-        if not self._db.execute("SELECT 1 FROM images WHERE row IS NOT NULL").fetchone():
+        if not self._db.execute("SELECT 1 FROM inputs WHERE answer IS NOT NULL").fetchone():
             self._clear()
             with self._db:
                 self._db.execute("INSERT INTO job VALUES (?, ?)", (model, top_k))
@@ -69,43 +77,44 @@ class Journal:
                 f"output, or delete it and {journal_path(self._output)} to start afresh."
             )
 
-    def enlist(self, entries: Iterable[Entry]) -> int:
+    def enlist(self, listing: Listing) -> int:
         """Add this run's images to the earlier runs', and return how many are left to do."""
         with self._db as db:
-            db.execute("UPDATE images SET listed = 0 WHERE NOT settled")
-            db.executemany(_LIST, (entry.columns() for entry in entries))
-            db.execute("DELETE FROM images WHERE NOT settled AND NOT listed")
-        return self._db.execute("SELECT count(*) FROM images WHERE NOT settled").fetchone()[0]
+            db.execute("UPDATE inputs SET listed = NULL, pending = 0")
+            db.executemany(
+                _LIST,
+                (
+                    (*map(os.fsencode, (entry.identity, entry.path, entry.version)), number)
+                    for number, entry in listing.numbered()
+                ),
+            )
+            db.execute("DELETE FROM inputs WHERE answer IS NULL AND listed IS NULL")
+            self._refresh(listing)
+        return self._db.execute("SELECT count(*) FROM inputs WHERE pending").fetchone()[0]
 
-    def pending(self) -> Iterator[Entry]:
-        query = "SELECT id, path, location, size, version FROM images WHERE id > ? AND NOT settled"
-        last = 0
-        while page := self._db.execute(f"{query} ORDER BY id LIMIT {_PAGE}", [last]).fetchall():
-            last = page[-1][0]
-            yield from (Entry.from_columns(columns[1:]) for columns in page)
+    def pending(self, listing: Listing) -> Iterator[Entry]:
+        return (listing.entry(number) for _, number in self._select("listed", "pending"))
 
     def record(self, results: Iterable[tuple[Entry, Row]]) -> None:
         with self._db as db:
-            db.executemany(
-                "UPDATE images SET settled = ?, error_kind = ?, row = ? WHERE location = ?",
-                (
-                    (row.error_kind != "read", row.error_kind, msgspec.json.encode(row), location)
-                    for entry, row in results
-                    for location in [os.fsencode(entry.location)]
-                ),
-            )
+            for entry, row in results:
+                if row.error_kind == "read":
+                    changes, values = "fault = ?", list[object]([row.error])
+                else:
+                    changes = "answer = ?, error_kind = ?, version = ?"
+                    values = [msgspec.json.encode(row), row.error_kind, os.fsencode(entry.version)]
+                query = f"UPDATE inputs SET pending = 0, {changes} WHERE identity = ?"
+                db.execute(query, [*values, os.fsencode(entry.identity)])
 
     def counts(self) -> Counter[str | None]:
         """Rows by their kind of error."""
-        query = "SELECT error_kind, count(*) FROM images GROUP BY error_kind"
-        return Counter(dict(self._db.execute(query)))
+        return Counter(kind for (kind,) in self._db.execute(f"SELECT {_KIND} FROM inputs"))
 
     def write_output(self, write: Writer, classes_per_row: int) -> None:
-        output, decoder = self._output, msgspec.json.Decoder(Row)
+        output = self._output
         partial = output.with_name(f"{journal_path(output).name}.partial")
         try:
-            rows = self._db.execute("SELECT row FROM images ORDER BY id")
-            write(partial, (decoder.decode(text) for (text,) in rows), classes_per_row)
+            write(partial, self._rows(), classes_per_row)
             with partial.open("ab") as file:
                 os.fsync(file.fileno())
             with self._db as db:
@@ -117,6 +126,41 @@ class Journal:
         with self._db as db:
             db.execute("UPDATE written SET renamed = 1")
 
+    def _refresh(self, listing: Listing) -> None:
+        """Settle the listed images that have not changed, and mark the unlisted ones that have."""
+        doubtful = "answer IS NOT NULL AND (listed IS NULL OR (pending AND length(version)))"
+        found = self._select("identity, path, version, listed", doubtful)
+        images = (Earlier._make([id, *map(os.fsdecode, texts), n]) for id, *texts, n in found)
+        for earlier, path, version in look_again(images, listing):
+            if earlier.listed is None:
+                fault = None
+                if version is None:
+                    fault = f"{as_text(path)} has gone since it was classified."
+                elif version and version != earlier.version:
+                    fault = f"{as_text(path)} has changed. Name it in a run to classify it again."
+                query = "UPDATE inputs SET path = ?, fault = ? WHERE id = ?"
+                self._db.execute(query, (os.fsencode(path), fault, earlier.id))
+            elif version:
+                change = "pending = 0" if version == earlier.version else "answer = NULL"
+                self._db.execute(f"UPDATE inputs SET {change} WHERE id = ?", [earlier.id])
+
+    def _select(self, columns: str, condition: str) -> Iterator[tuple[Any, ...]]:
+        """The id and `columns`, a page at a time, so that the table may change meanwhile."""
+        query = f"SELECT id, {columns} FROM inputs WHERE id > ? AND {condition} ORDER BY id"
+        last = 0
+        while page := self._db.execute(f"{query} LIMIT {_PAGE}", [last]).fetchall():
+            last = page[-1][0]
+            yield from page
+
+    def _rows(self) -> Iterator[Row]:
+        decoder = msgspec.json.Decoder(Row)
+        query = f"SELECT path, answer, fault, {_KIND} FROM inputs ORDER BY id"
+        for path, answer, fault, kind in self._db.execute(query):
+            row = decoder.decode(answer) if answer else Row("")
+            row.path, row.error_kind = as_text(os.fsdecode(path)), kind
+            row.error = fault or row.error
+            yield row
+
     def _keep_edits(self) -> None:
         if self._output.exists():
             found = _sha256(self._output)
@@ -127,7 +171,7 @@ class Journal:
 
     def _clear(self) -> None:
         with self._db as db:
-            for table in ("job", "written", "images"):
+            for table in ("job", "written", "inputs"):
                 db.execute(f"DELETE FROM {table}")
 
 
@@ -151,12 +195,19 @@ def open_journal(output: Path) -> Iterator[Journal]:
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path, timeout=1)) as db:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+            if tables and not {"job", "written"} <= tables:
+                raise InputError(
+                    f"{path} is not a job's progress, so it is left as it is. Name another output."
+                )
             db.executescript(_SCHEMA)
+            migrate(db)
             yield Journal(db, output)
     except sqlite3.Error as error:
         raise InputError(
             f"{path} cannot be used: {error}. If another job is writing {output}, wait for it; if "
-            "the disk is full, make room. Then run the command again to resume."
+            "its disk or TMPDIR is full, make room. Then run the command again to resume."
         ) from error
 
 

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vitforge.errors import InputError
-from vitforge.service.offline.storage import Entry, is_url, local_entry
+from vitforge.service.offline.entries import is_url
+from vitforge.service.redaction import redact
 
 SUFFIXES = (".txt", ".lst", ".list")
 
 
-def read_list(file: Path) -> Iterator[Entry]:
+def read_list(file: Path) -> Iterator[str]:
     """A line whose image is missing is kept, to become a row that says so."""
     base = _base_folder(file)
     for line in _lines(file):
         if is_url(line):
-            yield Entry(line, line)
+            yield line
         elif (path := _find(base, line)) or not line.startswith("#"):
-            yield local_entry(str(path or base / _as_stored(line)))
+            yield str(path or base / _as_stored(redact(line)))
 
 
 def _base_folder(file: Path) -> Path:
@@ -28,7 +29,7 @@ def _base_folder(file: Path) -> Path:
         if is_url(line) or os.path.isabs(os.path.expanduser(line)):
             others = True
             continue
-        first = first or line
+        first = first or redact(line)
         here, beside = _find(Path(), line), _find(file.parent, line)
         if here and beside and not here.samefile(beside):
             raise InputError(

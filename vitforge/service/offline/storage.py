@@ -1,87 +1,110 @@
-"""Where an image is, on a disk or behind an fsspec URL, and getting its bytes from there."""
+"""Get an image's bytes, or its version, from a disk or an fsspec storage."""
 
-import os
-import re
+import threading
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from vitforge.data.decoding import MAX_BYTES, Encoded, check_size, read_file
-from vitforge.errors import InputError, ReadError, TooLargeError, UnavailableError
+from vitforge.errors import ReadError, TooLargeError
+from vitforge.service.offline.entries import Entry
+from vitforge.service.offline.urls import WEB, version_of
+from vitforge.service.redaction import describe
 
 RETRY_SECONDS = (0.2, 1.0, 3.0)
+# Reads from object storage wait on the network, not on a core.
+URL_READERS = 32
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_OPEN_ARCHIVES = 8
 
 
-class Entry(NamedTuple):
-    """`path` is as the user wrote it, and `location` finds it from any working folder.
+class Storages:
+    """The file systems of one run. An archive is opened once, as that reads its whole index."""
 
-    `version` changes with the content, and is empty if the storage did not tell.
-    """
+    def __init__(self) -> None:
+        self._archives: dict[str, tuple[Any, threading.RLock]] = {}
+        self._opening = threading.Lock()
 
-    path: str
-    location: str
-    size: int | None = None
-    version: str = ""
+    @contextmanager
+    def open(self, storage: str) -> Iterator[Any]:
+        """An archive is one open file, so threads take turns with it."""
+        with self._opening:
+            if not (found := self._archives.get(storage)):
+                found = _connect(storage), threading.RLock()
+                if not found[0].cachable:  # fsspec itself keeps the others
+                    if len(self._archives) == _OPEN_ARCHIVES:
+                        del self._archives[next(iter(self._archives))]
+                    self._archives[storage] = found
+        with found[1]:
+            yield found[0]
 
-    def columns(self) -> tuple[Any, ...]:
-        """For SQLite, whose text cannot hold every file's name."""
-        return os.fsencode(self.path), os.fsencode(self.location), self.size, self.version
+    def fetch(self, entry: Entry) -> tuple[Encoded, str]:
+        """The image and its version. A temporary failure is retried, and any is a ReadError."""
+        if entry.problem:
+            raise ReadError(f"{entry.path} cannot be read: {entry.problem}.")
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return self._read(entry)
+            except TooLargeError:
+                raise
+            except Exception as error:  # each storage's client has error classes of its own
+                cause = error.__cause__ if isinstance(error, ReadError) else error
+                if isinstance(cause, _LASTING) or (pause := next(pauses, None)) is None:
+                    if isinstance(error, ReadError):
+                        raise
+                    why = explain(error, f"{entry.storage} {entry.location}")
+                    raise ReadError(f"{entry.path} cannot be read: {why}.") from None
+            time.sleep(pause)
 
-    @classmethod
-    def from_columns(cls, columns: tuple[Any, ...]) -> "Entry":
-        return cls(os.fsdecode(columns[0]), os.fsdecode(columns[1]), *columns[2:])
+    def version(self, entry: Entry) -> str | None:
+        """Of a URL's image as it is now: None if it is missing, and empty if that is not known."""
+        try:
+            with self.open(entry.storage) as storage:
+                if entry.storage != WEB:
+                    return version_of(storage.info(entry.location))
+                from vitforge.service.offline import web
+
+                return web.version(storage, entry.location)
+        except FileNotFoundError:
+            return None
+        except Exception:  # reading it will give the reason
+            return ""
+
+    def _read(self, entry: Entry) -> tuple[Encoded, str]:
+        if not entry.storage:
+            return read_file(entry.location, entry.path), entry.version
+        with self.open(entry.storage) as storage:
+            if entry.storage == WEB:
+                from vitforge.service.offline import web
+
+                data, version = web.get(storage, entry.location)
+            else:
+                size, version = entry.size, entry.version
+                if size is None:
+                    details = storage.info(entry.location)
+                    size, version = details.get("size"), version_of(details)
+                check_size(entry.path, size or 0)
+                data = storage.cat_file(entry.location, end=MAX_BYTES + 1 if size is None else None)
+        return Encoded(entry.path, data), version
 
 
-def is_url(text: str) -> bool:
-    return re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", text) is not None
+def explain(error: Exception, url: str) -> str:
+    return "it does not exist" if isinstance(error, FileNotFoundError) else describe(error, url)
 
 
-def local_entry(path: str) -> Entry:
-    # Not abspath: after a link, `..` leads elsewhere than it reads.
-    location = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-    try:
-        status = os.stat(path)
-    except OSError:
-        return Entry(path, location)  # reading it will give the reason
-    return Entry(path, location, status.st_size, f"{status.st_size} {status.st_mtime_ns}")
-
-
-def open_storage(url: str) -> tuple[Any, str]:
-    """The file system, and the URL's path within it."""
+def _connect(storage: str) -> Any:
+    from fsspec.config import conf
     from fsspec.core import url_to_fs
 
-    try:
-        if url.startswith(("http://", "https://")):
-            return url_to_fs(url.partition("//")[0] + "//")[0], url
-        return url_to_fs(url, use_listings_cache=False)
-    except ImportError as error:
-        raise UnavailableError(f"{url} needs another package: {error}") from error
-    except ValueError as error:
-        raise InputError(f"{url} is not a URL that fsspec knows: {error}") from error
-
-
-def fetch(entry: Entry) -> Encoded:
-    """A temporary failure is retried. Whatever the storage raises is a ReadError."""
-    for pause in RETRY_SECONDS:
-        try:
-            return _fetch_once(entry)
-        except ReadError as error:
-            if isinstance(error.__cause__, _LASTING):
-                raise
-        time.sleep(pause)
-    return _fetch_once(entry)
-
-
-def _fetch_once(entry: Entry) -> Encoded:
-    if not is_url(entry.location):
-        return read_file(entry.location, entry.path)
-    try:
-        check_size(entry.path, entry.size or 0)
-        storage, path = open_storage(entry.location)
-        end = MAX_BYTES + 1 if entry.size is None else None
-        return Encoded(entry.path, storage.cat_file(path, end=end))
-    except TooLargeError:
-        raise
-    except Exception as error:  # each storage's client has error classes of its own
-        why = "it does not exist" if isinstance(error, FileNotFoundError) else repr(error)
-        raise ReadError(f"{entry.path} cannot be read: {why}.") from error
+    # URLs are sent as given, also after a redirect, since requoting would break a signature.
+    client = conf.get("http", {}).get("client_kwargs", {}) | {"requote_redirect_url": False}
+    if storage == WEB:
+        return url_to_fs(WEB, client_kwargs=client)[0]
+    chained = {
+        scheme: {"encoded": " " not in storage and storage.isascii(), "client_kwargs": client}
+        for scheme in ("http", "https")
+        if f"::{scheme}://" in storage
+    }
+    return url_to_fs(storage, use_listings_cache=False, **chained)[0]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitforge.cli.status import BY_VERDICT, Status
+from vitforge.cli.streams import reader_has_gone
 from vitforge.errors import InputError
 from vitforge.options import TOP_K
 from vitforge.progress import printable, track
@@ -64,11 +65,14 @@ def build(as_json: bool, print_command: bool = False, **options: Any) -> Status:
 def parity(as_json: bool, junit: str | None = None, **options: Any) -> Status:
     from vitforge import pipeline
     from vitforge.cli import tables
+    from vitforge.report import pages
 
+    if junit:
+        pages.check_destination(Path(junit), pages.JUNIT)
     result = pipeline.parity(**options)
     if junit:
-        Path(junit).parent.mkdir(parents=True, exist_ok=True)
-        Path(junit).write_bytes(result.junit())
+        pages.check_destination(Path(junit), pages.JUNIT)  # the run may have written there
+        pages.save(Path(junit), result.junit().decode())
     fields = asdict(result.worst) | asdict(result) | {"verdict": result.verdict}
     _print(as_json, fields, lambda: tables.show_parity(result))
     return BY_VERDICT[result.verdict]
@@ -110,7 +114,8 @@ def predict(as_json: bool, **options: Any) -> Status:
         f"runs), {result.bad_images:,} bad, {result.failed_reads:,} not read."
     )
     retry = " Run it again to retry those." if result.failed_reads else ""
-    _print(as_json, asdict(result), lambda: print(line + retry))
+    stale = f" {result.stale:,} rows are of images that have gone or changed." * bool(result.stale)
+    _print(as_json, asdict(result), lambda: print(line + retry + stale))
     return Status.BAD_INPUT if result.bad_images or result.failed_reads else Status.DONE
 
 
@@ -128,7 +133,9 @@ def serve(as_json: bool, **options: Any) -> Status:
 def triton_repo(as_json: bool, **options: Any) -> Status:
     from vitforge import pipeline
     from vitforge.cli import tables
+    from vitforge.report.pages import require_local
 
+    require_local(Path(options["repository"]))
     result = pipeline.triton_repo(**options)
     _print(
         as_json, asdict(result), lambda: tables.show_triton_server_model(result, options["bundle"])
@@ -168,6 +175,8 @@ def _predict_to_stdout(
         closing(classify(classifier, listing, top_k, listing.has_urls)) as results,
     ):
         for _, row in track(results, "Classifying", len(listing)) if as_json else results:
+            if reader_has_gone():  # such as `head`, which has all that it wants
+                return status or Status.READER_GONE
             if row.error:
                 log.error("error: %s", printable(row.error))
                 status = Status.BAD_INPUT

@@ -1,6 +1,7 @@
-"""Render a self-contained page, and save it without overwriting anything but an earlier one."""
+"""Render a self-contained page, and save a report without overwriting any but an earlier one."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from vitforge import __version__
 from vitforge.errors import InputError
 from vitforge.report import wording
 
-_MARK = b'<meta name="generator" content="vitforge'
+# What each kind of report has in its first bytes.
+PAGE, JUNIT = b'<meta name="generator" content="vitforge', b'name="vitforge parity"'
 
 
 def render(template: str, **values: Any) -> str:
@@ -25,22 +27,39 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values, version=__version__, wording=wording)
 
 
-def is_ours(file: Path) -> bool:
+def is_ours(file: Path, mark: bytes = PAGE) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as page:
-        return _MARK in page.read(256)
+        return mark in page.read(256)
 
 
-def check_destination(file: Path) -> None:
-    if file.exists() and not is_ours(file) and (file.is_dir() or file.stat().st_size):
+def require_local(path: Path) -> None:
+    # Path has turned a URL's `//` into `/`.
+    if re.match(r"[\w+.:-]{2,}:(/|$)", str(path)):
         raise InputError(
-            f"{file} exists and is not a page that vitforge wrote, so it is left as it is. "
-            "Name another file, or delete it."
+            "An output cannot be a URL, since vitforge writes only to this machine's disks. Name "
+            "a local path, and copy it there afterwards."
         )
 
 
+def check_destination(file: Path, mark: bytes = PAGE) -> None:
+    """Call it before the work whose report is to go there."""
+    require_local(file)
+    if file.exists() and not is_ours(file, mark) and (file.is_dir() or file.stat().st_size):
+        raise InputError(
+            f"{file} exists and is not a report of this kind that vitforge wrote, so it is left "
+            "as it is. Name another file, or delete it."
+        )
+    if not (nearest := next(each for each in file.absolute().parents if each.exists())).is_dir():
+        raise InputError(f"{file} cannot be written: {nearest} is not a folder. Name another.")
+
+
 def save(file: Path, page: str) -> None:
+    if file.is_symlink() or (file.exists() and not file.is_file()):
+        # Renaming would replace the link or device itself, such as /dev/stdout.
+        file.write_text(page, "utf-8", "backslashreplace")
+        return
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:

@@ -1,5 +1,6 @@
 """What this machine's processor is, and which optional packages it has."""
 
+import errno
 import importlib
 import json
 import math
@@ -15,6 +16,8 @@ from types import ModuleType
 from vitforge.errors import InputError, UnavailableError
 
 CORES_VARIABLE = "VITFORGE_CORES"
+# The errors of a full disk, a full quota and a limit on a file's size.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # These packages report to their makers unless told not to. Each reads its variable as it starts.
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",

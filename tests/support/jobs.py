@@ -22,12 +22,16 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
+class Shares(list):
+    """Equal to within the last digits, which depend on the images that shared a batch."""
+
+    def __eq__(self, other):
+        return list(self) == pytest.approx(list(other), abs=1e-5)
+
+
 def answers(path):
-    """Each row's classes, to the digits that do not depend on its batch, by its path."""
-    return {
-        row["path"]: [round(share, 4) for share in row.get("probabilities", ())]
-        for row in read_rows(path)
-    }
+    """Each row's probabilities, by its path."""
+    return {row["path"]: Shares(row.get("probabilities", ())) for row in read_rows(path)}
 
 
 def error_kinds(path):

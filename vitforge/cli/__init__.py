@@ -1,6 +1,5 @@
 """The `vitforge` command."""
 
-import errno
 import logging
 import os
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from vitforge import host
 from vitforge.cli.arguments import make_parser
 from vitforge.cli.status import Status
 from vitforge.cli.streams import guarded_streams
@@ -15,8 +15,6 @@ from vitforge.errors import VitforgeError, WrongResultError
 from vitforge.service.redaction import redact
 
 log = logging.getLogger("vitforge")
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _StderrHandler(logging.Handler):
@@ -38,7 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, as_json: bool, options: dict[str, Any]) -> Status:
-    from vitforge import host
     from vitforge.cli import commands  # after parsing, so that --help loads nothing heavy
 
     host.turn_off_telemetry()
@@ -59,7 +56,7 @@ def _run(name: str, as_json: bool, options: dict[str, Any]) -> Status:
 
 
 def _explain(error: Exception) -> str:
-    if not isinstance(error, OSError) or error.errno not in _NO_ROOM:
+    if not isinstance(error, OSError) or error.errno not in host.NO_ROOM:
         return str(error)
     return (
         f"There is no room to write {error.filename or 'a file'}: {error.strerror}. Make room on "

@@ -1,5 +1,6 @@
 """A job knows each input by where it really is, and accounts for every one."""
 
+import gzip
 import os
 import shutil
 import sqlite3
@@ -93,6 +94,19 @@ def test_archive_is_not_opened_again_for_each_image(predict, monkeypatch, kind):
     assert predict(f"{kind}://::many.{kind}", "out.jsonl").images == 60
     assert len(opened) == 2  # to list it, and to read it
     assert list(answers("out.jsonl").values()) == list(answers("right.jsonl").values())
+
+
+def test_compressed_tar_is_not_decompressed_again_for_each_image(predict, monkeypatch):
+    names = [f"{number:02}.png" for number in range(60)]
+    with tarfile.open("many.tar.gz", "w:gz") as archive:
+        for name in reversed(names):
+            archive.add(f"set/{int(name[:2]) % 5}.png", name)
+    rewinds, real = [], gzip._GzipReader._rewind
+    monkeypatch.setattr(gzip._GzipReader, "_rewind", lambda self: rewinds.append(1) or real(self))
+    predict("tar://::many.tar.gz", "out.jsonl")
+    predict("set", "right.jsonl")
+    assert list(answers("out.jsonl").values()) == list(answers("right.jsonl").values())[:5] * 12
+    assert len(rewinds) <= 3
 
 
 def test_full_temporary_folder_is_explained(predict, monkeypatch):

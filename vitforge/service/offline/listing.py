@@ -37,7 +37,7 @@ class Listing:
         if not texts and not list_files:
             raise InputError("There is nothing to classify. Name images or folders, or a --list.")
         self.has_urls, self._count = False, 0
-        self.disk, self.storages = Disk(), Storages()
+        self.disk, self.storages = Disk(), Storages(only_listing=True)
         self._walked: list[Address] = []
         self._db = sqlite3.connect("")  # a temporary file, which has no name
         with _explained():

@@ -1,13 +1,17 @@
 """Get an image's bytes, or its version, from a disk or an fsspec storage."""
 
+import shutil
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vitforge import host
 from vitforge.data.decoding import MAX_BYTES, Encoded, check_size, read_file
-from vitforge.errors import ReadError, TooLargeError
+from vitforge.errors import ReadError, TooLargeError, UnavailableError
 from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.urls import WEB, version_of
 from vitforge.service.redaction import describe
@@ -20,9 +24,13 @@ _OPEN_ARCHIVES = 8
 
 
 class Storages:
-    """The file systems of one run. An archive is opened once, as that reads its whole index."""
+    """The file systems of one run. An archive is opened once, as that reads its whole index.
 
-    def __init__(self) -> None:
+    `only_listing` spares unpacking a compressed tar, which is done to read its images.
+    """
+
+    def __init__(self, only_listing: bool = False) -> None:
+        self._only_listing = only_listing
         self._archives: dict[str, tuple[Any, threading.RLock]] = {}
         self._opening = threading.Lock()
 
@@ -31,7 +39,10 @@ class Storages:
         """An archive is one open file, so threads take turns with it."""
         with self._opening:
             if not (found := self._archives.get(storage)):
-                found = _connect(storage), threading.RLock()
+                system = _connect(storage)
+                if not self._only_listing and _is_compressed_tar(system, storage):
+                    system = _unpacked(system)
+                found = system, threading.RLock()
                 if not found[0].cachable:  # fsspec itself keeps the others
                     if len(self._archives) == _OPEN_ARCHIVES:
                         del self._archives[next(iter(self._archives))]
@@ -47,7 +58,7 @@ class Storages:
         while True:
             try:
                 return self._read(entry)
-            except TooLargeError:
+            except (TooLargeError, UnavailableError):
                 raise
             except Exception as error:  # each storage's client has error classes of its own
                 cause = error.__cause__ if isinstance(error, ReadError) else error
@@ -108,3 +119,29 @@ def _connect(storage: str) -> Any:
         if f"::{scheme}://" in storage
     }
     return url_to_fs(storage, use_listings_cache=False, **chained)[0]
+
+
+def _is_compressed_tar(system: Any, storage: str) -> bool:
+    from fsspec.utils import infer_compression
+
+    return system.protocol == "tar" and infer_compression(storage) is not None
+
+
+def _unpacked(tar: Any) -> Any:
+    """Each step back in a compressed stream would decompress it again from its start."""
+    try:
+        plain = tempfile.TemporaryFile()  # noqa: SIM115
+        tar.fo.seek(0)
+        shutil.copyfileobj(tar.fo, plain)
+        plain.seek(0)
+    except OSError as error:
+        if error.errno not in host.NO_ROOM:
+            raise
+        raise UnavailableError(
+            f"A compressed tar is unpacked into {tempfile.gettempdir()}, which has no room for it. "
+            "Make room there, or set TMPDIR to another folder."
+        ) from error
+    # fsspec guesses the compression from the name, and this file's own name is a number.
+    plain.original = "unpacked.tar"  # type: ignore[attr-defined]
+    weakref.finalize(unpacked := type(tar)(plain), plain.close)
+    return unpacked

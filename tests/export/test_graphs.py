@@ -18,8 +18,11 @@ from tests.support.miniatures import (
     traced,
 )
 from vitforge import graphs
+from vitforge.calibration.activations import ACTIVATION_SCALE
+from vitforge.calibration.quantised import QuantisedLinear
 from vitforge.data.probes import make_probes
 from vitforge.export.fp16 import to_fp16
+from vitforge.export.qdq import insert_qdq
 from vitforge.export.tracing import trace
 from vitforge.models import create_model, ops
 
@@ -109,10 +112,44 @@ def test_fp16_layer_norm_takes_large_values():
     assert logits.tolist() == [[1, -1, 1, -1]]
 
 
-@pytest.mark.parametrize("function", [torch.sin, lambda x: x.reshape(1, 4)])
+def written_into_a_constant(x):
+    constant = torch.zeros(1, 4)
+    constant[:] = x
+    return x + constant
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.sin,
+        lambda x: x.reshape(1, 4),
+        lambda x: x + torch.cat([x]),
+        lambda x: x + torch.stack(tensors=(x, x)).sum(0),
+        lambda x: x + torch.tensor(x.tolist()),
+        lambda x: x + torch.from_numpy(x.numpy()),
+        lambda x: nn.functional.linear(x, x, None),
+        lambda x: nn.functional.layer_norm(x, (1, 4)),
+        lambda x: nn.functional.pad(x.reshape(-1, 1, 2, 2), (1, 1, 1, 1), value=3),
+        written_into_a_constant,
+    ],
+)
 def test_what_cannot_be_lowered_is_not_frozen_into_the_graph(function):
     with pytest.raises(NotImplementedError):
         trace(Calling(function), torch.zeros((1, 4), dtype=torch.uint8))
+
+
+def test_quantising_a_bias_free_linear_leaves_the_norm_after_it():
+    layers = nn.Sequential(nn.Linear(16, 16, bias=False), nn.LayerNorm(16))
+    model = scramble(Calling(layers))
+    pixels = np.random.default_rng(0).integers(0, 100, (8, 16), np.uint8)
+    linear, x = layers[0], torch.from_numpy(pixels).float()
+    scales = linear.weight.detach().abs().amax(1) / 127
+    codes = (linear.weight.detach().T / scales).round().to(torch.int8)
+    gain, offset = torch.full((16,), ACTIVATION_SCALE), torch.zeros(16)
+    quantised = QuantisedLinear(gain, offset, codes, scales / ACTIVATION_SCALE, torch.zeros(16))
+    graph = insert_qdq(trace(model, torch.from_numpy(pixels[:1])), {"0": quantised})
+    logits = onnx_logits(graph, pixels, as_written=True)
+    assert relative_error(logits, layers(x).detach().numpy()) < 0.02
 
 
 def test_the_layout_that_tensorrt_is_timed_against_is_the_same_function():

@@ -19,14 +19,20 @@ def _same_operands(op: str, emit: Emit, *operands: Tensor) -> Any:
     return emit(op, *operands)
 
 
-def _linear(emit: Emit, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    product = emit("MatMul", x, weight.T.contiguous())
-    return product if bias is None else emit("Add", product, bias)
+def _bias_or_zeros(bias: Tensor | None, weight: Tensor) -> Tensor:
+    """Every layer gets a bias, since quantisation writes its corrections there."""
+    return torch.zeros(len(weight)) if bias is None else bias
+
+
+def _linear(emit: Emit, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return emit("Add", emit("MatMul", x, weight.T.contiguous()), _bias_or_zeros(bias, weight))
 
 
 def _layer_norm(
     emit: Emit, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> Any:
+    if len(shape) != 1:
+        raise NotImplementedError(f"layer_norm over {len(shape)} axes: no lowering")
     scale = torch.ones(shape) if weight is None else weight
     shift = torch.zeros(shape) if bias is None else bias
     return emit("LayerNormalization", x, scale, shift, axis=-1, epsilon=eps, stash_type=1)
@@ -43,6 +49,7 @@ def _conv2d(
     groups: int,
 ) -> Any:
     geometry = {"strides": stride, "pads": [*padding, *padding], "dilations": dilation}
+    bias = _bias_or_zeros(bias, weight)
     return emit("Conv", x, weight, bias, kernel_shape=weight.shape[2:], group=groups, **geometry)
 
 
@@ -63,7 +70,9 @@ def _reshape(emit: Emit, x: Tensor, *shape: int) -> Any:
     return x if shape[1:] == x.shape[1:] else emit("Reshape", x, np.array(shape, np.int64))
 
 
-def _pad(emit: Emit, x: Tensor, pad: Sequence[int], mode: str, value: None) -> Any:
+def _pad(emit: Emit, x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Any:
+    if mode != "constant" or value or x.ndim != 4:
+        raise NotImplementedError("pad lowers only zeros around a 4-D map")
     left, right, top, bottom = pad
     return emit("Pad", x, np.array([0, 0, top, left, 0, 0, bottom, right], np.int64))
 

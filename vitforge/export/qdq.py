@@ -51,7 +51,7 @@ def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
 def _apply_gain_and_offset(product: ir.Node, layer: QuantisedLinear) -> ir.Value:
     x, source = graphs.operand(product, 0), graphs.source_of(product)
     gain, offset = layer.gain.numpy(), layer.offset.numpy()
-    if source.op_type == "LayerNormalization" and len(x.uses()) == 1:
+    if source.op_type == "LayerNormalization" and _has_one_reader(x):
         graphs.set_array(source, 1, graphs.array_of(source, 1) * gain)
         graphs.set_array(source, 2, graphs.array_of(source, 2) * gain + offset)
         return x
@@ -64,10 +64,14 @@ def _apply_gain_and_offset(product: ir.Node, layer: QuantisedLinear) -> ir.Value
     return graphs.insert_before(product, "Add", scaled, offset) if offset.any() else scaled
 
 
+def _has_one_reader(value: ir.Value) -> bool:
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
 def _conv_under_relu(node: ir.Node) -> ir.Node | None:
     """The convolution in Conv -> Transpose -> Relu, if nothing else reads along the way."""
     for op in ("Relu", "Transpose", "Conv"):
-        if node.op_type != op or len(node.outputs[0].uses()) != 1:
+        if node.op_type != op or not _has_one_reader(node.outputs[0]):
             return None
         found, node = node, graphs.source_of(node)
     return found

@@ -95,13 +95,28 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        results = as_tuple(result)
-        depends_on_input = any(id(x) in self._traced for x in (*args, *kwargs.values()))
-        if depends_on_input and any(isinstance(x, Tensor) for x in results):
-            if func.__name__ not in LOWERINGS:
-                raise NotImplementedError(f"{self._scopes[-1]} calls {func.__name__}: no lowering")
-            lowered = LOWERINGS[func.__name__](self.emit, *args, **kwargs)
-            values = lowered if isinstance(result, tuple) else (lowered,)
-            for tensor, value in zip(results, values, strict=True):
-                self._traced[id(tensor)] = (tensor, self._operand(value, ""))
+        if not self._depends_on_input([*args, *kwargs.values()]) or _is_shape_query(func, result):
+            return result
+        name = func.__name__
+        if name == "linear" and self._depends_on_input([*args[1:2], kwargs.get("weight")]):
+            name = "linear with a computed weight"
+        if name not in LOWERINGS:
+            raise NotImplementedError(f"{self._scopes[-1]} calls {name}: no lowering")
+        lowered = LOWERINGS[name](self.emit, *args, **kwargs)
+        values = lowered if isinstance(result, tuple) else (lowered,)
+        for tensor, value in zip(as_tuple(result), values, strict=True):
+            self._traced[id(tensor)] = (tensor, self._operand(value, ""))
         return result
+
+    def _depends_on_input(self, argument: Any) -> bool:
+        """Calls such as torch.cat take their tensors in a list."""
+        if isinstance(argument, list | tuple):
+            return any(map(self._depends_on_input, argument))
+        return id(argument) in self._traced
+
+
+def _is_shape_query(func: Callable[..., Any], result: Any) -> bool:
+    """Whether a call reads no values. One that does, such as item(), must not become a constant."""
+    if func.__name__ == "__get__":  # a property, such as shape or dtype
+        return not isinstance(result, Tensor)
+    return func.__name__ in ("size", "dim", "is_floating_point")

@@ -6,10 +6,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+# Marks a config field that is stored only when it is not at its default.
+OPTIONAL = {"optional": True}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Fields are stored by name in bundles. Give a new one a default, and never rename one."""
+    """Fields are stored by name in bundles. Never rename one.
+
+    Give a new one a default, and `metadata=OPTIONAL` so that other models' bundles stay the same.
+    """
 
     depths: tuple[int, ...]
     heads: tuple[int, ...]
@@ -19,6 +25,10 @@ class ModelConfig:
 
     def as_in_library(self, origin: str) -> "ModelConfig":
         """This config, adjusted to compute what the library `origin` does with the same weights."""
+        return self
+
+    def with_outputs_of(self, tensors: dict[str, Tensor]) -> "ModelConfig":
+        """This config, with just those norms before its outputs that timm-layout `tensors` have."""
         return self
 
     def drop_rates(self) -> list[list[float]]:
@@ -43,6 +53,16 @@ class Model(nn.Module):
         """0 for a backbone with no head."""
         return self.config.num_classes
 
+    @property
+    def has_embedding(self) -> bool:
+        """False for a backbone that was trained to give only its pyramid."""
+        return True
+
+    @property
+    def has_fused_program(self) -> bool:
+        """Whether the family's walk can write this model's steps."""
+        return True
+
     def forward(self, images: Tensor) -> Tensor:
         return self.get_classifier()(self.embedding(images))
 
@@ -59,6 +79,12 @@ class Model(nn.Module):
 
     def make_head(self, width: int) -> nn.Module:
         return nn.Linear(width, self.num_classes) if self.num_classes else nn.Identity()
+
+    @torch.no_grad()
+    def swap_red_and_blue_(self) -> None:
+        """Make a model that was trained on BGR images take RGB."""
+        first = next(module for module in self.modules() if isinstance(module, nn.Conv2d))
+        first.weight.copy_(first.weight.flip(1))
 
     def fold_(self) -> None:
         """Fold constants into neighbouring weights, in place. The function stays the same."""

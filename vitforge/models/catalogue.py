@@ -1,10 +1,10 @@
 """The table of families, and their built-in models by name."""
 
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from vitforge.errors import InputError
-from vitforge.models.base import Model, ModelConfig
+from vitforge.models.base import OPTIONAL, Model, ModelConfig
 from vitforge.models.epvt.family import EPVT
 from vitforge.models.family import Family, Variant
 from vitforge.models.swin.family import SWIN
@@ -16,7 +16,15 @@ FAMILIES = (
 CATALOGUE = {name: variant for family in FAMILIES for name, variant in family.variants.items()}
 
 # Config fields that may differ between two models of the same catalogue name.
-_INCIDENTAL = ("size", "num_classes", "drop_path_rate", "windowing", "embedding_eps")
+_INCIDENTAL = (
+    "size",
+    "num_classes",
+    "drop_path_rate",
+    "windowing",
+    "embedding_eps",
+    "final_norm",
+    "map_norms",
+)
 
 
 def find_variant(name: str) -> Variant:
@@ -47,18 +55,22 @@ def name_of(config: ModelConfig) -> str:
 
 def describe(config: ModelConfig) -> dict[str, Any]:
     """The architecture as JSON data, for manifests and checkpoint metadata."""
-    fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(config).items()}
-    return {"family": family_of(config).name, **fields}
+    described: dict[str, Any] = {"family": family_of(config).name}
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if field.metadata != OPTIONAL or value != field.default:
+            described[field.name] = list(value) if isinstance(value, tuple) else value
+    return described
 
 
 def parse_architecture(description: dict[str, Any]) -> ModelConfig:
     """The inverse of `describe`."""
-    fields: dict[str, Any] = {
+    values: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in description.items()
     }
     try:
-        family = {family.name: family for family in FAMILIES}[fields.pop("family")]
-        return family.model.config_type(**fields)
+        family = {family.name: family for family in FAMILIES}[values.pop("family")]
+        return family.model.config_type(**values)
     except (KeyError, TypeError) as error:
         raise InputError(
             f"The stored architecture is not one that this release knows ({error}). "

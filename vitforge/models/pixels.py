@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vitforge.errors import InputError
 from vitforge.models.base import Model
 from vitforge.names import OUTPUT
 from vitforge.tasks.table import task_for
@@ -46,8 +47,22 @@ class PixelModel(nn.Module):
             x = (x.permute(0, 3, 1, 2) - self.offset) * self.gain
         if not self._uses_head:
             return getattr(self.model, self.output)(x)
-        result = self.model(x)
-        return result if isinstance(result, Tensor) else result.logits  # transformers wraps them
+        return main_tensor(self.model(x))
+
+
+def main_tensor(result: Any) -> Tensor:
+    """What a module's forward returned: its logits or, if it has no head, its embedding."""
+    if isinstance(result, Tensor):
+        return result
+    for name in ("logits", "pooler_output"):  # transformers wraps them
+        value = result.get(name) if isinstance(result, dict) else getattr(result, name, None)
+        if isinstance(value, Tensor):
+            return value
+    raise InputError(
+        f"The module returns a {type(result).__name__} with no logits, so the export cannot be "
+        "checked against it. Give a module that returns one tensor, or save its state_dict() and "
+        "give that file."
+    )
 
 
 def folded(

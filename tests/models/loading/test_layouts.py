@@ -16,79 +16,24 @@ import torchvision
 import transformers
 from PIL import Image
 
-from tests.support.miniatures import onnx_logits, scramble, torch_logits, traced
+from tests.models.loading.checkpoints import (
+    DEPTHS,
+    HEADS,
+    as_microsoft,
+    as_openmmlab,
+    assert_same,
+    read,
+    saved,
+    timm_swin,
+    transformers_swin,
+)
+from tests.support.miniatures import scramble
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
 from vitforge.models import create_model, register_with_timm
-from vitforge.models.loading.sources import resolve
 from vitforge.models.swin.layouts import standard_merge_order
-from vitforge.options import ExportOptions
 
-DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 4, 8]
 SIZES = [(224, 224), (200, 264), (226, 261)]
-
-
-def read(source, **options):
-    return resolve(source, ExportOptions(**options))
-
-
-def saved(tmp_path, content, name="model.pth", **options):
-    torch.save(content, tmp_path / name, **options)
-    return tmp_path / name
-
-
-def assert_same(source, theirs):
-    images = make_probes(source.spec.preprocess.size, 2)
-    expected = torch_logits(theirs, images)
-    assert expected.shape == (2, 7)
-    np.testing.assert_allclose(torch_logits(source.model, images), expected, atol=1e-4)
-    np.testing.assert_allclose(onnx_logits(traced(source.model), images), expected, atol=1e-4)
-
-
-def transformers_swin(**changes):
-    config = transformers.SwinConfig(
-        embed_dim=16, depths=DEPTHS, num_heads=HEADS, num_labels=7, **changes
-    )
-    return scramble(transformers.SwinForImageClassification(config))
-
-
-def timm_swin():
-    keywords = {"embed_dim": 16, "depths": DEPTHS, "num_heads": HEADS, "num_classes": 7}
-    return scramble(timm.create_model("swin_tiny_patch4_window7_224", **keywords))
-
-
-def as_microsoft(state):
-    def earlier(match):
-        return f"layers.{int(match[1]) - 1}.downsample"
-
-    renamed = {
-        re.sub(r"layers\.(\d)\.downsample", earlier, k).replace("head.fc", "head"): v
-        for k, v in state.items()
-    }
-    return renamed | {"layers.0.blocks.1.attn_mask": torch.zeros(64, 49, 49)}
-
-
-def as_openmmlab(state):
-    """Its merging unfolds 2x2 patches, so the channel order is taken from torch's own unfold."""
-    renamed = {}
-    for name, tensor in as_microsoft(state).items():
-        if "downsample" in name:
-            channels = tensor.shape[-1] // 4
-            standard = torch.arange(4.0 * channels).reshape(2, 2, channels).permute(2, 1, 0)
-            tensor = tensor[..., torch.nn.functional.unfold(standard[None], 2).flatten().long()]
-        for old, new in [
-            (r"^layers", "stages"),
-            (r"\.attn\.", ".attn.w_msa."),
-            (r"mlp\.fc1", "ffn.layers.0.0"),
-            (r"mlp\.fc2", "ffn.layers.1"),
-            (r"^patch_embed\.proj", "patch_embed.projection"),
-            (r"^norm", "norm3"),
-            (r"^(?!head)", "backbone."),
-            (r"^head", "head.fc"),
-        ]:
-            name = re.sub(old, new, name)
-        renamed[name] = tensor
-    return renamed
 
 
 @pytest.fixture

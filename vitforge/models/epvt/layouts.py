@@ -12,7 +12,7 @@ _PVT_AUTHORS: tuple[Rename, ...] = (
     _PVT_DWCONV,
 )
 _TRANSFORMERS_PVT: tuple[Rename, ...] = (
-    (r"^pvt_v2\.encoder\.layers", "stages"),
+    (r"^(pvt_v2\.)?encoder\.layers", "stages"),
     (r"patch_embedding", "downsample"),
     (r"layer_norm_?", "norm"),
     (r"attention\.query", "attn.q"),
@@ -27,6 +27,9 @@ _TRANSFORMERS_PVT: tuple[Rename, ...] = (
 
 LAYOUTS = (
     Layout("transformers", "pvt_v2.encoder.layers.0.layer_norm.weight", _TRANSFORMERS_PVT),
+    Layout("transformers", "encoder.layers.0.patch_embedding.proj.weight", _TRANSFORMERS_PVT),
     Layout("timm", "stages.0.blocks.0.attn.kv.weight"),
+    # timm's features_only
+    Layout("timm", "stages_0.blocks.0.attn.kv.weight", ((r"^stages_", "stages."),)),
     Layout("pvt", "block1.0.attn.kv.weight", _PVT_AUTHORS),
 )

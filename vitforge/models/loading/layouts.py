@@ -1,13 +1,15 @@
-"""Rename a checkpoint's tensors from its library's layout to timm's, which our models use."""
+"""Find the model among a checkpoint's tensors, and rename them to timm's layout, which is ours."""
 
 import logging
 import re
+from dataclasses import dataclass
 
 import torch
 
 from vitforge.errors import InputError
 from vitforge.models.catalogue import FAMILIES
 from vitforge.models.family import Family, Layout, Tensors
+from vitforge.models.loading.adapters import refuse_adapter_tensors
 
 log = logging.getLogger(__name__)
 
@@ -20,52 +22,106 @@ _RELATIVES = {
     "pos_embed": "a model with absolute positions, such as ViT or PVT v1",
 }
 _NOT_LEARNED = ("relative_position_index", "attn_mask")
+_EMA = re.compile(r"(?<![A-Za-z])ema(?![a-z])|E(MA|ma)(?![a-z])")
+# A layer of a head that is a Sequential.
+_NUMBERED_HEAD = re.compile(r"(?:head|head\.fc|classifier)\.(\d+)\.(weight|bias)")
 
 
-def translate(tensors: Tensors) -> tuple[Family, Layout, Tensors]:
-    """The checkpoint's family and layout, and its tensors under our names."""
+@dataclass(frozen=True)
+class Translation:
+    """A checkpoint's tensors, sorted into the model's and the rest.
+
+    `tensors` were stored under `prefix` and now have our names; `stored_names` gives the old ones.
+    `outside` keeps the stored names. `head_position` is the head's place in its Sequential.
+    """
+
+    family: Family
+    layout: Layout
+    prefix: str
+    tensors: Tensors
+    stored_names: dict[str, str]
+    outside: Tensors
+    head_position: int
+
+
+def translate(tensors: Tensors) -> Translation:
+    refuse_adapter_tensors(tensors)
     for fragment, relative in _RELATIVES.items():
-        if any(fragment in name for name in tensors):
+        if name := next((name for name in tensors if fragment in name), None):
             raise InputError(
-                f"This is {relative}, which is not supported. Use Swin, EPVT or PVTv2."
+                f"{name} shows that this is {relative}, which is not supported. "
+                "Use Swin, EPVT or PVTv2."
             )
     known = [(family, layout) for family in FAMILIES for layout in family.layouts]
     for family, layout in known:
-        if (prefix := _prefix(tensors, layout.marker)) is not None:
-            own = {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-            return family, layout, _renamed(own, layout)
+        marker = layout.marker
+        prefixes = [n.removesuffix(marker) for n in tensors if f".{n}".endswith(f".{marker}")]
+        if prefixes:
+            return _translate(tensors, family, layout, prefixes)
     raise InputError(
         f"The tensors (such as {next(iter(tensors), 'none')}) are not a Swin, EPVT or PVTv2 "
         "classifier's as Microsoft, timm, transformers, torchvision or OpenMMLab name them."
     )
 
 
-def _prefix(tensors: Tensors, marker: str) -> str | None:
-    """What wrappers (`module.`, `_orig_mod.`, a Lightning attribute) put before every name."""
-    found = [name.removesuffix(marker) for name in tensors if f".{name}".endswith(f".{marker}")]
-    averaged = [prefix for prefix in found if "ema" in prefix.lower()]
-    if len(found) > 1 and len(averaged) != 1:
-        raise InputError(
-            f"The checkpoint holds several models ({', '.join(found)}). Save one alone."
-        )
-    if averaged:
-        log.info("Taking the EMA weights, from %r.", averaged[0])
-    return next(iter(averaged or found), None)
+def _translate(
+    tensors: Tensors, family: Family, layout: Layout, prefixes: list[str]
+) -> Translation:
+    """`prefixes` are what containers and wrappers put before the names of each model here."""
+    prefix = _choose(tensors, prefixes)
+    own = _under(tensors, prefix)
+    copies = {other + name for other in prefixes if other != prefix for name in own}
+    names = {name: _renamed(name, layout) for name in own if prefix + name not in copies}
+    numbered = {old: m for old, new in names.items() if (m := _NUMBERED_HEAD.fullmatch(new))}
+    positions = {int(match[1]) for match in numbered.values()}
+    if len(positions) == 1:
+        names |= {old: f"{family.model.head_name}.{m[2]}" for old, m in numbered.items()}
 
-
-def _renamed(tensors: Tensors, layout: Layout) -> Tensors:
     renamed: Tensors = {}
-    for original, tensor in tensors.items():
-        name = original
-        for pattern, replacement in layout.renames:
-            name = re.sub(pattern, replacement, name)
-        if name in renamed:
-            raise InputError(f"{original} has no place in a plain classifier. Is this a detector?")
-        if layout.convert:
-            tensor = layout.convert(name, tensor)
-        if not name.endswith(_NOT_LEARNED):
-            renamed[name] = tensor
-    return _joined(renamed)
+    stored_names: dict[str, str] = {}
+    for old, new in names.items():
+        if new in renamed:
+            raise InputError(
+                f"{prefix}{old} has no place in a plain classifier, which has "
+                f"{stored_names[new]} there. If this is a detector, it is not supported."
+            )
+        if not new.endswith(_NOT_LEARNED):
+            renamed[new] = layout.convert(new, own[old]) if layout.convert else own[old]
+            stored_names[new] = prefix + old
+    outside = {n: t for n, t in tensors.items() if not n.startswith(prefix) and n not in copies}
+    position = positions.pop() if len(positions) == 1 else 0
+    return Translation(family, layout, prefix, _joined(renamed), stored_names, outside, position)
+
+
+def _choose(tensors: Tensors, prefixes: list[str]) -> str:
+    """The average where there is one, and otherwise the only model."""
+    # An averaging wrapper may hold both, as `ema.ema_model` and `ema.online_model`.
+    mentions = {prefix: len(_EMA.findall(prefix)) for prefix in prefixes}
+    chosen, *rivals = (p for p in prefixes if mentions[p] == max(mentions.values()))
+    if not all(_are_equal(_under(tensors, chosen), _under(tensors, rival)) for rival in rivals):
+        listed = ", ".join(repr(prefix.rstrip(".")) for prefix in prefixes)
+        raise InputError(
+            f"The checkpoint holds several models, under {listed}. "
+            "Save the state dict of the one that you want to a file of its own, and give that."
+        )
+    if chosen:
+        kind = "EMA" if mentions[chosen] else "plain (not EMA)"
+        log.info("Taking the %s weights, from %r.", kind, chosen.rstrip("."))
+    return chosen
+
+
+def _under(tensors: Tensors, prefix: str) -> Tensors:
+    return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
+
+def _are_equal(some: Tensors, others: Tensors) -> bool:
+    return some.keys() == others.keys() and all(torch.equal(t, others[n]) for n, t in some.items())
+
+
+def _renamed(name: str, layout: Layout) -> str:
+    for pattern, replacement in layout.renames:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _joined(tensors: Tensors) -> Tensors:

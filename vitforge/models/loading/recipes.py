@@ -1,16 +1,13 @@
-"""Choose a model's preprocessing and class names.
+"""Choose a model's preprocessing.
 
 The user's options come first, then the checkpoint's metadata, and last the usual settings of the
 library that it came from.
 """
 
 import logging
-import os
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
-from vitforge.data.classes import Classes, read_classes
 from vitforge.data.preprocess import Preprocess, resize_for_crop
 from vitforge.errors import InputError
 from vitforge.models.base import ModelConfig
@@ -27,11 +24,18 @@ _TORCHVISION_SHORT_SIDES = {(3, 18): 246, (4, 18): 238}
 def choose_preprocess(
     origin: str, config: ModelConfig, metadata: Metadata, options: ExportOptions
 ) -> Preprocess:
+    _refuse_unfollowed(metadata, options)
     given = {key: getattr(options, key) for key in ("crop", "interpolation", "mean", "std")}
     said = metadata.recipe | {key: value for key, value in given.items() if value is not None}
-    recipe = _usual(origin, config, metadata.recipe.get("size", config.size)) | said
+    stated_size = metadata.recipe.get("size", config.size)
+    recipe = _usual(origin, config, stated_size) | said
     recipe.pop("size", None)
     resize = resize_for_crop(config.size, recipe.pop("crop"))
+    if (stated := recipe.pop("resize", None)) and options.crop is None:
+        # At another --size, the crop keeps the same share of each side.
+        sides = zip(config.size, stated, stated_size, strict=True)
+        rows, columns = (side * resized // cropped for side, resized, cropped in sides)
+        resize = (rows, columns)
     if options.resize is not None:
         rows, columns = (side * options.resize // min(config.size) for side in config.size)
         resize = (rows, columns)
@@ -39,7 +43,9 @@ def choose_preprocess(
         recipe["fit"] = "cover"
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe.items()}
     preprocess = Preprocess(config.size, resize, **fields)
-    is_known = {"mean", "std"} <= said.keys() and ("crop" in said or options.resize)
+    is_known = {"mean", "std"} <= said.keys() and (
+        {"crop", "resize"} & said.keys() or options.resize
+    )
     if not is_known and not options.random_weights:
         log.warning(
             "The weights do not state all their preprocessing, so %s's usual is assumed: %s. "
@@ -62,24 +68,15 @@ def _usual(origin: str, config: ModelConfig, trained_size: tuple[int, int]) -> d
     return {"crop": 0.875}
 
 
-def choose_classes(count: int, metadata: Metadata, options: ExportOptions) -> Classes:
-    if isinstance(options.classes, str | os.PathLike):
-        return read_classes(Path(options.classes), count)
-    names = tuple(map(str, options.classes or metadata.class_names or ()))
-    if names and len(names) != count:
+def _refuse_unfollowed(metadata: Metadata, options: ExportOptions) -> None:
+    """Preprocessing that we cannot do is replaced only by the user's own choice."""
+    needed = [key for key in metadata.unfollowed if getattr(options, key) is None]
+    if options.resize is not None and "crop" in needed:
+        needed.remove("crop")
+    if needed:
+        flags = ", ".join("--resize or --crop" if key == "crop" else f"--{key}" for key in needed)
         raise InputError(
-            f"There are {len(names):,} class names, but the model has {count:,} outputs. "
-            "Give one name an output, with --classes."
+            f"The checkpoint's preprocessing has {metadata.unfollowed[needed[0]]}, and vitforge "
+            f"cannot follow that. Say what to do in its place with {flags}, and check the "
+            "accuracy on labelled images."
         )
-    if count != 1000 or options.random_weights:
-        return Classes(names) if names else Classes.numbered(count)
-    from timm.data import ImageNetInfo
-
-    info = ImageNetInfo()
-    imagenet = Classes(tuple(info.label_descriptions()), tuple(info.label_names()))
-    if names:  # libraries spell a few of ImageNet's names differently
-        agreeing = sum(a == b for a, b in zip(names, imagenet.names, strict=True))
-        return Classes(names, imagenet.synsets if agreeing > 0.9 * count else ())
-    if not metadata.is_imagenet:
-        log.warning("Taking the 1,000 outputs for ImageNet's classes; --classes changes that.")
-    return imagenet

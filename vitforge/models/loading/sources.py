@@ -22,48 +22,51 @@ from vitforge.models.catalogue import (
 )
 from vitforge.models.family import Family
 from vitforge.models.loading import layouts, weights
-from vitforge.models.loading.checkpoints import Checkpoint, read_hub, read_local, read_module
+from vitforge.models.loading.accounting import account_for
+from vitforge.models.loading.checkpoints import Checkpoint
+from vitforge.models.loading.class_names import choose_classes
+from vitforge.models.loading.folders import read_hub, read_local
 from vitforge.models.loading.metadata import Metadata, read_metadata
-from vitforge.models.loading.recipes import choose_classes, choose_preprocess
+from vitforge.models.loading.modules import as_backbone, read_module
+from vitforge.models.loading.recipes import choose_preprocess
 from vitforge.models.pixels import output_shapes
 from vitforge.options import ExportOptions
-from vitforge.tasks.table import task_for, task_of
+from vitforge.tasks.table import task_for
 
 ModelInput = str | os.PathLike[str] | nn.Module
 
 
 @dataclass(frozen=True)
 class Source:
-    """`live` is the user's own module, if that is what was given."""
+    """`live` is the user's own module, if that is what was given.
+
+    `reference` is the live module, where it can give what the bundle outputs.
+    """
 
     model: Model
     spec: ModelSpec
     live: nn.Module | None
-
-    @property
-    def reference(self) -> nn.Module | None:
-        """The live module, where calling it gives what the bundle outputs."""
-        return self.live if task_of(self.spec).has_classes else None
+    reference: nn.Module | None
 
 
 def resolve(given: ModelInput, options: ExportOptions) -> Source:
+    live = given if isinstance(given, nn.Module) else None
     checkpoint = _read(given, options)
-    family, layout, tensors = layouts.translate(checkpoint.tensors)
+    found = layouts.translate(checkpoint.tensors)
     metadata = read_metadata(checkpoint)
     # Old timm shares Microsoft's names, but not its preprocessing or padding.
-    origin = "timm" if metadata.library == "timm" else layout.origin
-    config = _architecture(checkpoint, tensors, family, origin, metadata, options)
+    origin = "timm" if metadata.library == "timm" else found.layout.origin
+    config = _architecture(checkpoint, found.tensors, found.family, origin, metadata, options)
+    used = weights.names_held(found.tensors, config)
+    account_for(found, used, options.output, is_live=live is not None)
+    model = weights.fill({n: t for n, t in found.tensors.items() if n in used}, config)
+    if metadata.takes_bgr:
+        model.swap_red_and_blue_()
+    _require_output(model, metadata, options.output)
     preprocess = choose_preprocess(origin, config, metadata, options)
-    model = weights.fill(tensors, config)
 
-    count, classes = model.config.num_classes, Classes(())
-    if task_for(options.output).has_classes:
-        if count < 2:
-            raise InputError(
-                f"The head ({model.head_name}.weight) is missing or has one output, so there is no "
-                "top-1. For a backbone, use --output embedding or --output pyramid."
-            )
-        classes = choose_classes(count, metadata, options)
+    has_classes = task_for(options.output).has_classes
+    classes = choose_classes(model.num_classes, metadata, options) if has_classes else Classes(())
     spec = ModelSpec(
         name=name_of(model.config),
         architecture=describe(replace(model.config, drop_path_rate=0.0)),
@@ -75,7 +78,36 @@ def resolve(given: ModelInput, options: ExportOptions) -> Source:
         output=options.output,
         output_shapes=output_shapes(model, options.output),
     )
-    return Source(model, spec, given if isinstance(given, nn.Module) else None)
+    backbone = None if live is None else as_backbone(live, model)
+    return Source(model, spec, live, live if has_classes else backbone)
+
+
+def _require_output(model: Model, metadata: Metadata, output: str) -> None:
+    """Refuse an output that these weights do not have, or that would mean something else."""
+    if output == "pyramid":
+        return
+    if not model.has_embedding:
+        raise InputError(
+            "These weights are a backbone for feature maps, with no trained final norm "
+            "(norm.weight) to pool after. Use --output pyramid."
+        )
+    if metadata.pooling:
+        raise InputError(
+            f"The model's head pools by {metadata.pooling!r}, and only mean pooling is supported. "
+            "--output pyramid gives the maps before the pooling."
+        )
+    if not task_for(output).has_classes:
+        return
+    if metadata.head:
+        raise InputError(
+            f"The model has a {metadata.head} head, and vitforge's softmax and top-1 are right "
+            "only for a linear, single-label one. --output embedding gives what the head reads."
+        )
+    if model.num_classes < 2:
+        raise InputError(
+            f"The head ({model.head_name}.weight) is missing or has one output, so there is no "
+            "top-1. For a backbone, use --output embedding or --output pyramid."
+        )
 
 
 def _read(given: ModelInput, options: ExportOptions) -> Checkpoint:

@@ -29,11 +29,20 @@ def fill(tensors: dict[str, Tensor], config: ModelConfig) -> Model:
     return model.eval()
 
 
+def names_held(tensors: dict[str, Tensor], config: ModelConfig) -> set[str]:
+    """The names of the tensors that `fill` has a place for."""
+    return set(_meta_model(tensors, config)[0].state_dict())
+
+
 def recognise(tensors: dict[str, Tensor], family: Family) -> str:
     """The one variant with these tensors' shapes, where shapes do not give the whole config."""
     distances, faults = {}, {}
     for name, variant in family.variants.items():
         model, adapted = _meta_model(tensors, variant.config)
+        # Tensors that no variant has a place for say nothing about which one this is.
+        held = model.state_dict()
+        parts = {key.partition(".")[0] for key in held} - {model.head_name}
+        adapted = {k: t for k, t in adapted.items() if k in held or k.partition(".")[0] in parts}
         distances[name] = len(_shapes(model.state_dict()) ^ _shapes(adapted))
         faults[name] = _mismatch(model, adapted)
     nearest = min(distances, key=distances.__getitem__)
@@ -57,6 +66,7 @@ def _meta_model(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[Model,
     """The model with parameters that have no storage, and `tensors` in the shapes that it holds."""
     model_type = family_of(config).model
     head = tensors.get(f"{model_type.head_name}.weight")
+    config = config.with_outputs_of(tensors)
     with torch.device("meta"):
         model = model_type(replace(config, num_classes=0 if head is None else len(head)))
     return model, model.adapt_weights(tensors)

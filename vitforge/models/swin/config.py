@@ -1,13 +1,14 @@
 """A Swin's shape, and where its windows fall at a given input size."""
 
 import math
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from torch import Tensor
 
 from vitforge.errors import InputError
-from vitforge.models.base import ModelConfig
+from vitforge.models.base import OPTIONAL, ModelConfig
 from vitforge.models.swin import windows
 from vitforge.models.swin.windows import PAD, Order, Pair
 
@@ -29,6 +30,9 @@ class SwinConfig(ModelConfig):
     width: int
     window: int = 7
     windowing: Windowing = "timm"
+    # A backbone for detection has no final norm, and may norm the maps of these stages instead.
+    final_norm: bool = field(default=True, metadata=OPTIONAL)
+    map_norms: tuple[int, ...] = field(default=(), metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         if self.windowing not in get_args(Windowing):
@@ -36,6 +40,13 @@ class SwinConfig(ModelConfig):
 
     def as_in_library(self, origin: str) -> "SwinConfig":
         return replace(self, windowing=_WINDOWING_OF.get(origin, "microsoft"))
+
+    def with_outputs_of(self, tensors: dict[str, Tensor]) -> "SwinConfig":
+        stages = tuple(s for s in range(len(self.depths)) if f"map_norms.{s}.weight" in tensors)
+        if stages:  # transformers' SwinBackbone, which always shifts, and never uses its last norm
+            return replace(self, map_norms=stages, final_norm=False, windowing="detection")
+        has_norm = any(name in tensors for name in ("norm.weight", "norm.bias", "head.fc.weight"))
+        return replace(self, map_norms=(), final_norm=has_norm)
 
     @property
     def image_padding(self) -> Pair:
@@ -81,11 +92,11 @@ class SwinConfig(ModelConfig):
 def from_tensors(tensors: dict[str, Tensor], size: Pair | None) -> SwinConfig:
     """Read the architecture off the bias tables, which are [(2 * window - 1) ** 2, heads]."""
     blocks = {
-        tuple(map(int, n.split(".")[1:4:2]))
-        for n in tensors
-        if n.startswith("layers.") and ".blocks." in n
+        (int(match[1]), int(match[2]))
+        for name in tensors
+        if (match := re.match(r"layers\.(\d+)\.blocks\.(\d+)\.", name))
     }
-    stages = range(1 + max(stage for stage, _ in blocks))
+    stages = range(1 + max((stage for stage, _ in blocks), default=0))
     try:
         tables = [tensors[TABLE.format(stage, 0)] for stage in stages]
         width = len(tensors["patch_embed.proj.weight"])

@@ -13,7 +13,8 @@ _MERGE_LATER: Rename = (
 )
 _HEAD: Rename = (r"^(head|classifier)\.(weight|bias)$", r"head.fc.\2")
 _TRANSFORMERS: tuple[Rename, ...] = (
-    (r"^swin\.(encoder\.)?", ""),
+    (r"^(swin\.)?(encoder\.)?", ""),
+    (r"^hidden_states_norms\.stage(\d+)", lambda m: f"map_norms.{int(m[1]) - 1}"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.norm", "patch_embed.norm"),
     (r"^layernorm", "norm"),
@@ -34,7 +35,6 @@ _TORCHVISION: tuple[Rename, ...] = (
     (r"^features\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.downsample"),
     (r"mlp\.0", "mlp.fc1"),
     (r"mlp\.3", "mlp.fc2"),
-    (r"^head\.\d+", "head"),  # fine-tuning often puts a dropout before it
     _HEAD,
 )
 _OPENMMLAB: tuple[Rename, ...] = (
@@ -64,10 +64,13 @@ def _from_openmmlab(name: str, tensor: Tensor) -> Tensor:
 # that Microsoft's has a merge in stage 0.
 LAYOUTS = (
     Layout("transformers", "swin.embeddings.norm.weight", _TRANSFORMERS),
+    Layout("transformers", "embeddings.norm.weight", _TRANSFORMERS),
     Layout(
         "openmmlab", f"backbone.stages.0.blocks.0.attn.w_msa.{_TABLE}", _OPENMMLAB, _from_openmmlab
     ),
     Layout("torchvision", f"features.1.0.attn.{_TABLE}", _TORCHVISION),
     Layout("microsoft", "layers.0.downsample.reduction.weight", (_MERGE_LATER, _HEAD)),
     Layout("timm", f"layers.0.blocks.0.attn.{_TABLE}"),
+    # timm's features_only
+    Layout("timm", f"layers_0.blocks.0.attn.{_TABLE}", ((r"^layers_", "layers."),)),
 )

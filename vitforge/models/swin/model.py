@@ -174,18 +174,32 @@ class Swin(Model):
         width = config.width * 2 ** stages[-1]
         self.patch_embed = PatchEmbedding(config)
         self.layers = nn.Sequential(*(Stage(config, stage) for stage in stages))
-        self.norm, self.head = nn.LayerNorm(width), nn.ModuleDict({"fc": self.make_head(width)})
+        self.norm = nn.LayerNorm(width, elementwise_affine=config.final_norm)
+        self.head = nn.ModuleDict({"fc": self.make_head(width)})
+        self.map_norms = nn.ModuleDict(
+            {str(stage): nn.LayerNorm(config.width * 2**stage) for stage in config.map_norms}
+        )
         self.initialise_()
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.config.final_norm
+
+    @property
+    def has_fused_program(self) -> bool:
+        # A program's steps form one chain, with no place for a norm that only an output reads.
+        return not self.config.map_norms
 
     def embedding(self, images: Tensor) -> Tensor:
         return self.norm(self.layers(self._patches(images))).mean(1)
 
     def pyramid(self, images: Tensor) -> tuple[Tensor, ...]:
         tokens, maps = self._patches(images), []
-        for stage in self.layers:
+        for number, stage in self.layers.named_children():
             assert isinstance(stage, Stage)
             tokens = stage(tokens)
-            maps.append(stage.as_map(tokens))
+            normed = self.map_norms[number](tokens) if number in self.map_norms else tokens
+            maps.append(stage.as_map(normed))
         return tuple(maps)
 
     def fold_(self) -> None:

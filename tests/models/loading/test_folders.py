@@ -71,7 +71,8 @@ def test_timm_wrapper(tmp_path):
 
 def test_sharded_weights(tmp_path, hub):
     (theirs := transformers_swin()).save_pretrained(tmp_path, max_shard_size="500KB")
-    assert len(shards := sorted(tmp_path.glob("model-*"))) > 1
+    shards = sorted(tmp_path.glob("model-*"))
+    assert len(shards) > 1
     assert_same(read(tmp_path), theirs)
     assert_same(read(hub), theirs)
     shards[1].unlink()
@@ -91,6 +92,8 @@ def test_trainer_folder(tmp_path):
     (theirs := transformers_swin()).save_pretrained(tmp_path / "checkpoint-500")
     (tmp_path / "training_args.bin").touch()
     assert_same(read(tmp_path), theirs)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 256}')
+    assert read(tmp_path).spec.preprocess.size == (256, 256)
     theirs.save_pretrained(tmp_path / "checkpoint-1000")
     with pytest.raises(InputError, match="checkpoint-500, checkpoint-1000"):
         read(tmp_path)

@@ -101,10 +101,11 @@ test_dataloader = dict(dataset=dict(pipeline=steps))
 
 @pytest.mark.parametrize("rgb", [True, False])
 def test_openmmlab_colours_and_size_are_followed(tmp_path, rgb):
-    theirs = timm_swin(img_size=(448, 224))
-    steps = "dict(type='Resize', scale=(224, 448), backend='pillow')"
-    source = read(openmmlab(tmp_path, theirs, steps, rgb, "img_size=(448, 224)"))
-    pixels = np.array(PICTURE.resize((224, 448), Image.BILINEAR))[..., :: 1 if rgb else -1]
+    # timm computes what OpenMMLab does only while every map is larger than a window.
+    theirs = timm_swin(img_size=(672, 448))
+    steps = "dict(type='Resize', scale=(448, 672), backend='pillow')"
+    source = read(openmmlab(tmp_path, theirs, steps, rgb, "img_size=(672, 448)"))
+    pixels = np.array(PICTURE.resize((448, 672), Image.BILINEAR))[..., :: 1 if rgb else -1]
     images = torch.tensor((pixels - [51, 102, 153]) / [25.5, 51, 76.5]).float().permute(2, 0, 1)
     ours = source.model(torch.from_numpy(pixels_of(source)))
     torch.testing.assert_close(ours, theirs(images[None]), atol=1e-4, rtol=0)

@@ -49,8 +49,8 @@ def account_for(found: Translation, used: Collection[str], output: str, is_live:
         unused = {name: tensor for name, tensor in unused.items() if name not in idle}
     records = [n for n, t in unused.items() if _is_record(_own_part(n, found.prefix), t)]
     if records:
-        parts = dict.fromkeys(_part(name, found.prefix) for name in records)
-        log.info("Leaving out what only training uses: %s.", _listed(parts))
+        holders = dict.fromkeys(_part(name, found.prefix) for name in records)
+        log.info("Leaving out what only training uses: %s.", _listed(holders))
         for name in records:
             del unused[name]
 

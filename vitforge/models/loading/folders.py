@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vitforge.errors import InputError
+from vitforge.models.family import Tensors
 from vitforge.models.loading.adapters import ADAPTER_FILES, unmerged
 from vitforge.models.loading.checkpoints import Checkpoint, read_file
 
@@ -95,7 +96,7 @@ def _read_shards(index: Path, fetch: Fetch) -> Checkpoint:
     shards = _json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{index} has no weight_map. Save or download the model again.")
-    tensors = {}
+    tensors: Tensors = {}
     for name in sorted(set(map(str, shards.values()))):
         if Path(name).name != name or not (shard := fetch(name)):
             raise InputError(
@@ -106,7 +107,11 @@ def _read_shards(index: Path, fetch: Fetch) -> Checkpoint:
 
 
 def _in_folder(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).exists() else None
+    places = [folder / name]
+    # A Trainer's script may save the processor once, beside all its checkpoints.
+    if name == PROCESSOR and folder.name.startswith("checkpoint-"):
+        places.append(folder.parent / name)
+    return next(filter(Path.exists, places), None)
 
 
 def _download(repository: str, name: str) -> Path | None:

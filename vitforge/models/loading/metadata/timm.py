@@ -40,7 +40,9 @@ def read_timm_config(config: dict[str, Any], processor: dict[str, Any]) -> Metad
     if "size" not in processor:
         return metadata
     stated = read_processor(processor, "ViT")
-    return replace(metadata, recipe=stated.recipe, unfollowed=stated.unfollowed)
+    return replace(
+        metadata, recipe=stated.recipe, unfollowed=stated.unfollowed, takes_bgr=stated.takes_bgr
+    )
 
 
 def read_timm_trainer(arch: str, arguments: dict[str, Any]) -> Metadata:

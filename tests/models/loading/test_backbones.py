@@ -26,7 +26,7 @@ def test_swin_model(tmp_path):
     pipeline.export(theirs, tmp_path / "live", output="embedding")
 
 
-def test_swin_backbone_keeps_the_norms_of_its_maps(tmp_path):
+def test_swin_backbone_keeps_the_norms_of_its_maps(tmp_path, caplog):
     theirs = transformers_swin("SwinBackbone", out_indices=[2, 3, 4])
     theirs.save_pretrained(tmp_path / "hub")
     for given in tmp_path / "hub", theirs:
@@ -35,6 +35,7 @@ def test_swin_backbone_keeps_the_norms_of_its_maps(tmp_path):
             maps = loaded.features(pixels := make_probes((224, 224), 2))
         images = torch.from_numpy(read(given, output="pyramid").spec.preprocess.normalise(pixels))
         assert_close((torch.tensor(np.asarray(m)) for m in maps[1:]), theirs(images).feature_maps)
+    assert "out_indices are [2, 3, 4]" in caplog.text
     assert not read(theirs, output="pyramid").model.has_fused_program
     with pytest.raises(InputError, match="--output pyramid"):
         read(tmp_path / "hub", output="embedding")

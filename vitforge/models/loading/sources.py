@@ -1,5 +1,6 @@
 """Turn the user's MODEL argument into a loaded model and the ModelSpec for its bundle."""
 
+import logging
 import os
 import re
 from dataclasses import dataclass, fields, replace
@@ -32,6 +33,8 @@ from vitforge.models.loading.recipes import choose_preprocess
 from vitforge.models.pixels import output_shapes
 from vitforge.options import ExportOptions
 from vitforge.tasks.table import task_for
+
+log = logging.getLogger(__name__)
 
 ModelInput = str | os.PathLike[str] | nn.Module
 
@@ -85,6 +88,12 @@ def resolve(given: ModelInput, options: ExportOptions) -> Source:
 def _require_output(model: Model, metadata: Metadata, output: str) -> None:
     """Refuse an output that these weights do not have, or that would mean something else."""
     if output == "pyramid":
+        if 0 < len(metadata.out_indices) < len(model.config.depths):
+            log.warning(
+                "The backbone's out_indices are %s, but the pyramid has every stage's map. "
+                "Pick yours by their strides.",
+                list(metadata.out_indices),
+            )
         return
     if not model.has_embedding:
         raise InputError(

@@ -15,6 +15,7 @@ class Metadata:
     `unfollowed` describes preprocessing that we cannot do, under the option that replaces it.
     `class_names` has each statement of the names as it was stored, under the name of its field.
     `head` and `pooling` are set only if they are not a single-label classifier's and the mean.
+    `out_indices` are the stages whose maps a backbone returns, as its library numbers them.
     """
 
     library: str | None = None
@@ -27,6 +28,7 @@ class Metadata:
     is_imagenet: bool = False
     head: str | None = None
     pooling: str | None = None
+    out_indices: tuple[int, ...] = ()
 
 
 def section(stored: dict[str, Any], *keys: str) -> dict[str, Any]:

@@ -60,6 +60,7 @@ def _read(arch: str | None, settings: dict[str, Any], keywords: dict[str, Any]) 
         **{key: colours(settings[key]) for key in ("mean", "std") if settings.get(key)},
     )
     pooling = keywords.get("global_pool", settings.get("gp") or settings.get("global_pool"))
+    stages = keywords.get("out_indices")
     is_followed = crop_mode in ("center", "squash")
     return Metadata(
         "timm",
@@ -69,6 +70,7 @@ def _read(arch: str | None, settings: dict[str, Any], keywords: dict[str, Any]) 
         unfollowed={} if is_followed else {"crop": f"timm's `{crop_mode}` crop mode"},
         is_imagenet="in1k" in (settings.get("tag") or ""),
         pooling=None if pooling in (None, "avg") else pooling or "nothing",
+        out_indices=tuple(stages) if isinstance(stages, list | tuple) else (),
     )
 
 

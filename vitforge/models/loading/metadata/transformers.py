@@ -25,6 +25,7 @@ def read_transformers(config: dict[str, Any], processor: dict[str, Any]) -> Meta
                 f"Use one that was trained with {' or '.join(map(str, allowed))}."
             )
     is_swin = kind == "swin"
+    is_backbone = any("Backbone" in name for name in config.get("architectures") or ())
     if processor:
         metadata = read_processor(processor, "ViT" if is_swin else "Pvt")
     else:
@@ -36,6 +37,7 @@ def read_transformers(config: dict[str, Any], processor: dict[str, Any]) -> Meta
         changes={} if is_swin else _pvt_fields(config),
         class_names=present(id2label=config.get("id2label")),
         head=unusual_head(config.get("problem_type")),
+        out_indices=tuple(config.get("out_indices") or ()) if is_backbone else (),
     )
 
 

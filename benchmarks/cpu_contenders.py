@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
-from onnxruntime.quantization import quantize_dynamic
 
 import vitforge
 from benchmarks import peers
 from benchmarks.openvino_peer import compile_stock
 from vitforge.bundle import Bundle
 from vitforge.data.preprocess import Pixels
+from vitforge.engines.onnxruntime.runner import load_onnxruntime
 from vitforge.engines.openvino.runner import load_openvino
 from vitforge.names import INPUT
 
@@ -38,6 +37,9 @@ def contenders(bundle: Bundle, work: Path, only: str = "") -> dict[str, Run]:
         return in_torch(torch.compile(model, dynamic=False, options={"freezing": True}))
 
     def quantised() -> Run:
+        load_onnxruntime()  # with its telemetry off
+        from onnxruntime.quantization import quantize_dynamic
+
         del graph.graph.value_info[
             :
         ]  # the quantiser transposes weights, then trips on their shapes
@@ -75,7 +77,7 @@ def in_torch(model: Callable[[torch.Tensor], torch.Tensor]) -> Run:
 
 
 def in_onnxruntime(path: Path) -> Run:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = load_onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda batch: session.run(None, {INPUT: batch})[0]
 
 

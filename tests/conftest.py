@@ -11,12 +11,13 @@ from hypothesis import settings
 
 import vitforge
 from tests.support.miniatures import AWKWARD_NAMES, small_swin, write_images
-from vitforge import pipeline
+from vitforge import host, pipeline
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.fused.cpu.backend import FusedCpu
 from vitforge.engines.openvino.backend import OpenVino
 from vitforge.errors import UnavailableError
 
+host.turn_off_telemetry()  # some tests import onnxruntime themselves
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

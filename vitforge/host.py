@@ -6,6 +6,7 @@ import json
 import math
 import os
 import platform
+import re
 import shlex
 import sys
 from functools import cache
@@ -73,6 +74,15 @@ def require(module: str, purpose: str, remedy: str) -> ModuleType:
         raise UnavailableError(
             f"{purpose} needs {module}, which cannot be imported ({error}). {remedy}"
         ) from error
+
+
+def require_local(path: Path) -> None:
+    # Path has turned a URL's `//` into `/`.
+    if re.match(r"[\w+.:-]{2,}:(/|$)", str(path)):
+        raise InputError(
+            "An output cannot be a URL, since vitforge writes only to this machine's disks. Name "
+            "a local path, and copy it there afterwards."
+        )
 
 
 def install_extra(*extras: str) -> str:

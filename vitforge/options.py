@@ -1,9 +1,9 @@
 """The settings that the Python functions and the commands share, with their defaults."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from vitforge.errors import InputError
 from vitforge.names import Input, Output
@@ -40,7 +40,7 @@ class ExportOptions:
     output: Output = "logits"
     random_weights: bool = False
     arch: str | None = None
-    classes: str | os.PathLike[str] | Sequence[str] | None = None
+    classes: str | os.PathLike[str] | Sequence[str] | Mapping[Any, Any] | None = None
     resize: int | None = None
     crop: float | None = None
     interpolation: str | None = None

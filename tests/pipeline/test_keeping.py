@@ -15,7 +15,7 @@ from vitforge import pipeline
 from vitforge.bundle import edit_bundle, open_bundle
 from vitforge.cli import main
 from vitforge.data.probes import make_probes
-from vitforge.errors import BundleError, InputError, UnavailableError
+from vitforge.errors import InputError, UnavailableError
 from vitforge.models import save_checkpoint
 from vitforge.pipeline.portable_graphs import probe_stride
 from vitforge.testing import assert_parity
@@ -118,7 +118,7 @@ def test_class_folders_name_a_model_that_has_no_names(deploy, tmp_path, checkpoi
 
 def test_a_url_is_no_bundle_folder(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(BundleError, match="local folder"):
+    with pytest.raises(InputError, match="cannot be a URL"):
         pipeline.export(checkpoint, "s3://bucket/x")
     assert not list(tmp_path.iterdir())
 

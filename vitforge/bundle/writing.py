@@ -9,7 +9,6 @@ the old manifest (kept in `incoming/` until then) lists.
 import hashlib
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +23,7 @@ from vitforge.bundle.manifest import FORMAT_VERSION, Manifest
 from vitforge.bundle.reading import INCOMING, MANIFEST, Bundle, open_bundle
 from vitforge.bundle.records import Artifact, ModelSpec, ParityReport, SelfCheck, Target, Timing
 from vitforge.errors import BundleError
+from vitforge.host import require_local
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +97,7 @@ def edit_bundle(
 
 def check_output_folder(path: Path) -> None:
     """Refuse anything but a bundle, an empty folder, or what a killed first export left."""
-    if path.parts and re.fullmatch(r"[a-zA-Z][\w+.-]+:", path.parts[0]):
-        raise BundleError(
-            f"A bundle is a local folder, and {path.parts[0]}// is a URL's start. "
-            "Write it to a folder, and copy that there."
-        )
+    require_local(path)
     if (path / MANIFEST).exists():
         open_bundle(path)
     elif path.exists():

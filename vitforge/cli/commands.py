@@ -133,9 +133,7 @@ def serve(as_json: bool, **options: Any) -> Status:
 def triton_repo(as_json: bool, **options: Any) -> Status:
     from vitforge import pipeline
     from vitforge.cli import tables
-    from vitforge.report.pages import require_local
 
-    require_local(Path(options["repository"]))
     result = pipeline.triton_repo(**options)
     _print(
         as_json, asdict(result), lambda: tables.show_triton_server_model(result, options["bundle"])

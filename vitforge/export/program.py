@@ -16,8 +16,10 @@ def write_program(folded: PixelModel) -> Program:
     names = {module: name for name, module in model.named_modules()}
     backbone = family_of(model.config).walk(model, names)
     found: list[Step] = []
-    for stage in backbone.stages:
-        found += [*stage, MapOutput()] if folded.output == "pyramid" else stage
+    for number, stage in enumerate(backbone.stages):
+        found += stage
+        if folded.output == "pyramid":
+            found.append(MapOutput(backbone.map_norms.get(number)))
     if folded.output == "embedding":
         found += [*backbone.before_pooling, Head(None)]
     elif folded.output == "logits":

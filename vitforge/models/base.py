@@ -58,11 +58,6 @@ class Model(nn.Module):
         """False for a backbone that was trained to give only its pyramid."""
         return True
 
-    @property
-    def has_fused_program(self) -> bool:
-        """Whether the family's walk can write this model's steps."""
-        return True
-
     def forward(self, images: Tensor) -> Tensor:
         return self.get_classifier()(self.embedding(images))
 

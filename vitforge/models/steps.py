@@ -1,7 +1,7 @@
 """Folded torch layers as parts of a fused program. Each family's walk is written with these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,13 +17,14 @@ Names = Mapping[nn.Module, str]
 class Backbone:
     """What a family's walk finds. A pyramid's maps are taken after each of `stages`.
 
-    `before_pooling` runs only for an embedding or logits.
+    `before_pooling` runs only for an embedding or logits, and `map_norms`, by stage, only for maps.
     """
 
     stem: program.Convolution
     stages: list[list[program.Step]]
     before_pooling: tuple[program.Step, ...] = ()
     image_padding: tuple[int, int] = (0, 0)
+    map_norms: Mapping[int, program.Norm] = field(default_factory=dict)
 
 
 def linear(layer: nn.Linear, names: Names, dtype: torch.dtype = torch.float16) -> program.Linear:

@@ -9,6 +9,7 @@ from vitforge.bundle.reading import served_name
 from vitforge.engines.request import Request
 from vitforge.engines.tensorrt.backend import TensorRt
 from vitforge.errors import InputError, WrongResultError
+from vitforge.host import require_local
 from vitforge.precisions import PRECISIONS
 from vitforge.report.summary import Row, Summary, summarise
 from vitforge.service.triton_server import VERSION, model_files
@@ -28,6 +29,7 @@ def triton_repo(
 ) -> TritonServerModel:
     """Add the bundle to `repository` under its folder's name, beside any other models there."""
     Request(precision)
+    require_local(Path(repository))
     opened, name = open_bundle(bundle), served_name(bundle)
     summary = summarise(opened, Request())
     precision, reason = (precision, "it was asked for") if precision else _best_precision(summary)

@@ -1,7 +1,6 @@
 """Render a self-contained page, and save a report without overwriting any but an earlier one."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vitforge import __version__
 from vitforge.errors import InputError
+from vitforge.host import require_local
 from vitforge.report import wording
 
 # What each kind of report has in its first bytes.
@@ -32,15 +32,6 @@ def is_ours(file: Path, mark: bytes = PAGE) -> bool:
         return False
     with file.open("rb") as page:
         return mark in page.read(256)
-
-
-def require_local(path: Path) -> None:
-    # Path has turned a URL's `//` into `/`.
-    if re.match(r"[\w+.:-]{2,}:(/|$)", str(path)):
-        raise InputError(
-            "An output cannot be a URL, since vitforge writes only to this machine's disks. Name "
-            "a local path, and copy it there afterwards."
-        )
 
 
 def check_destination(file: Path, mark: bytes = PAGE) -> None:

@@ -36,7 +36,6 @@ def test_swin_backbone_keeps_the_norms_of_its_maps(tmp_path, caplog):
         images = torch.from_numpy(read(given, output="pyramid").spec.preprocess.normalise(pixels))
         assert_close((torch.tensor(np.asarray(m)) for m in maps[1:]), theirs(images).feature_maps)
     assert "out_indices are [2, 3, 4]" in caplog.text
-    assert not read(theirs, output="pyramid").model.has_fused_program
     with pytest.raises(InputError, match="--output pyramid"):
         read(tmp_path / "hub", output="embedding")
 

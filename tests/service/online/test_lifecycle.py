@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -114,9 +115,22 @@ def test_engine_that_once_passed_is_checked_again_before_listening(two_gpus, sta
 
 
 def test_python_batches_are_shared_between_replicas(two_gpus, pets, files):
-    batch = np.stack([pets.preprocess(file) for file in files])
-    assert [replica.device for replica in two_gpus.replicas] == ["cuda:0", "cuda:1"]
+    """Neither answers until both have been given work, so one alone would time out."""
+    both, devices = threading.Barrier(2, timeout=30), []
+
+    def meeting(replica):
+        def run(*call, usual=replica.run):
+            devices.append(replica.device)
+            both.wait()
+            return usual(*call)
+
+        return run
+
+    for replica in two_gpus.replicas:
+        replica.run = meeting(replica)
+    batch = np.stack([pets.preprocess(file) for file in files[: 2 * two_gpus.model.max_batch]])
     np.testing.assert_allclose(two_gpus.logits(batch), pets.logits(batch), atol=1e-4)
+    assert sorted(devices) == ["cuda:0", "cuda:1"]
 
 
 def test_short_soak(named_original, images):

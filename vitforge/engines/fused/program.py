@@ -236,9 +236,12 @@ class Head(Part):
 
 
 class MapOutput(Part):
-    """An output: the map as it now is, channels first."""
+    """An output: the map as it now is, channels first. Later steps do not see `norm`."""
+
+    norm: Norm | None = None
 
     def output_shape(self, shape: Shape) -> tuple[int, ...]:
+        shape = self.norm.shape_after(shape) if self.norm else shape
         return shape.width, shape.rows, shape.columns
 
 

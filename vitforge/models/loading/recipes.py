@@ -42,6 +42,7 @@ def choose_preprocess(
     if options.resize is not None or options.crop not in (None, 1):
         recipe["fit"] = "cover"
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe.items()}
+    fields |= {"bit_depth": options.bit_depth, "background": options.background}
     preprocess = Preprocess(config.size, resize, **fields)
     is_known = {"mean", "std"} <= said.keys() and (
         {"crop", "resize"} & said.keys() or options.resize

@@ -185,11 +185,6 @@ class Swin(Model):
     def has_embedding(self) -> bool:
         return self.config.final_norm
 
-    @property
-    def has_fused_program(self) -> bool:
-        # A program's steps form one chain, with no place for a norm that only an output reads.
-        return not self.config.map_norms
-
     def embedding(self, images: Tensor) -> Tensor:
         return self.norm(self.layers(self._patches(images))).mean(1)
 

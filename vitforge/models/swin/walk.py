@@ -29,7 +29,12 @@ def walk(model: Model, names: steps.Names) -> steps.Backbone:
             found.append(window_block(block, config.window_order(number, index), names))
         stages.append(found)
     stem = steps.convolution(model.patch_embed.proj, model.patch_embed.norm, names)
-    return steps.Backbone(stem, stages, (steps.norm(model.norm),), config.image_padding)
+    map_norms = {
+        int(stage): steps.norm(norm)
+        for stage, norm in model.map_norms.items()
+        if isinstance(norm, torch.nn.LayerNorm)
+    }
+    return steps.Backbone(stem, stages, (steps.norm(model.norm),), config.image_padding, map_norms)
 
 
 def window_block(block: Block, order: windows.Order, names: steps.Names) -> program.WindowBlock:

@@ -21,6 +21,7 @@ MODELS = {
     "swin, padded": lambda: small_swin((68, 60), depths=(2, 2, 2), heads=(2, 4, 4)),
     "swin, window 12": lambda: small_swin((100, 96), window=12, depths=(2, 1)),
     "swin, padded first": lambda: small_swin((34, 37), windowing="detection"),
+    "swin, normed maps": lambda: small_swin(map_norms=(0, 1)),
     "epvt": lambda: small_epvt((170, 44), **WIDE),
     "epvt, kernel 5": lambda: small_epvt((76, 260), kernel_size=5, **WIDE),
     "epvt, kernel 7": lambda: small_epvt((130, 61), kernel_size=7, attention_norm="before", **WIDE),

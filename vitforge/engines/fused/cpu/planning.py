@@ -63,7 +63,7 @@ class Plan:
                 case Head():
                     self._head(step, x, shape)
                 case MapOutput():
-                    self._map_output(x)
+                    self._map_output(step, x)
 
     def _stem(self, program: Program, takes_bytes: bool) -> Rows:
         (height, width), stem, padded = program.size, program.stem, program.padded_image
@@ -229,10 +229,14 @@ class Plan:
         self.schedule.add([chain])
         self.outputs.append(Rows(out.address, out.stride, 1, width))
 
-    def _map_output(self, x: Rows) -> None:
+    def _map_output(self, output: MapOutput, x: Rows) -> None:
         chain, out = Chain(self._packer), self.workspace.rows(x.count, x.width)
-        self.outputs.append(chain.gather(x, np.arange(x.count)[:, None], out))
+        if output.norm:
+            chain.normalise(x, output.norm, out)
+        else:
+            chain.gather(x, np.arange(x.count)[:, None], out)
         self.schedule.add([chain])
+        self.outputs.append(out)
 
     def _map(self, shape: Shape, *in_use: Rows) -> Rows:
         """Room for a map. Maps of one shape take turns in the same few places."""

@@ -13,17 +13,27 @@ from vitforge.precisions import CALIBRATED
 def simulate(bundle: Bundle, graph: Artifact) -> Runner:
     data = bundle.read(graph)
     if graph.precision in CALIBRATED:
-        data = _quantising_from_fp32(data)
+        model = graphs.parse(data)
+        _quantise_from_fp32(model.graph)
+        _dequantise_weights(model.graph)
+        data = graphs.serialise(graphs.tidy(model))
     return open_on_cpu(data, bundle.model, as_written=True)
 
 
-def _quantising_from_fp32(data: bytes) -> bytes:
+def _quantise_from_fp32(graph: ir.Graph) -> None:
     """ONNX Runtime 1.23 gets QuantizeLinear wrong for FP16. Widening its input changes no code."""
-    model = graphs.parse(data)
-    for node in [node for node in model.graph if node.op_type == "QuantizeLinear"]:
+    for node in [node for node in graph if node.op_type == "QuantizeLinear"]:
         x, scale = graphs.operand(node, 0), graphs.array_of(node, 1).astype(np.float32)
         node.replace_input_with(
             0, graphs.insert_before(node, "Cast", x, to=ir.DataType.FLOAT.value)
         )
-        node.replace_input_with(1, graphs.constant(model.graph, f"{node.name}.scale", scale))
-    return graphs.serialise(graphs.tidy(model))
+        node.replace_input_with(1, graphs.constant(graph, f"{node.name}.scale", scale))
+
+
+def _dequantise_weights(graph: ir.Graph) -> None:
+    """With its rewrites off, ONNX Runtime would do this again for every image."""
+    for node in graph:
+        if node.op_type == "DequantizeLinear" and graphs.operand(node, 0).is_initializer():
+            codes, scales = graphs.array_of(node, 0), graphs.array_of(node, 1)
+            weight = (codes.astype(np.float32) * scales).astype(scales.dtype)
+            graphs.replace_output(node, graphs.constant(graph, f"{node.name}.weight", weight))

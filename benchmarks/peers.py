@@ -21,9 +21,10 @@ from vitforge.names import INPUT, OUTPUT
 def plain_model(bundle: Bundle) -> nn.Module:
     """timm's model with the bundle's weights; ours where timm has none, as for EPVT."""
     ours, variant = source_model(bundle), CATALOGUE.get(bundle.model.name)
-    if variant is None or variant.timm_name is None or variant.config.size != ours.config.size:
+    if variant is None or variant.timm_name is None:
         return ours
-    theirs = timm.create_model(variant.timm_name, num_classes=ours.config.num_classes)
+    sized = {"img_size": ours.config.size} if ours.family == "swin" else {}
+    theirs = timm.create_model(variant.timm_name, num_classes=ours.config.num_classes, **sized)
     shapes = {name: tensor.shape for name, tensor in theirs.state_dict().items()}
     theirs.load_state_dict({name: t.reshape(shapes[name]) for name, t in ours.state_dict().items()})
     return theirs.eval()

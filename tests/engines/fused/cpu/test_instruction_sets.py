@@ -7,20 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.instruction_sets import LIMITED_TO
 from vitforge.engines.fused.cpu.isa import INSTRUCTION_SETS, cpu_features, instruction_set
 
 HERE = Path(__file__).parent
+FEATURES = {"avx-vnni": "+avx2,+f16c,+fma,+avxvnni", "avx2": "+avx2,+f16c,+fma"}
 
 
-@pytest.mark.parametrize("name", LIMITED_TO)
+@pytest.mark.parametrize("name", FEATURES)
 def test_kernels_and_models(name):
     (wanted,) = (each for each in INSTRUCTION_SETS if each.name == name)
     if wanted == instruction_set():
         pytest.skip("the other tests run this one")
     if not wanted.features <= cpu_features():
         pytest.skip("this CPU cannot run it")
-    environment = os.environ | LIMITED_TO[name] | {"EXPECTED_INSTRUCTION_SET": name}
+    limited = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": FEATURES[name]}
+    environment = os.environ | limited | {"EXPECTED_INSTRUCTION_SET": name}
     command = [
         sys.executable,
         "-m",

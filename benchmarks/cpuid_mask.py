@@ -1,7 +1,7 @@
 """Make this process see an x86 CPU with nothing newer than AVX2. It needs Linux's `cpuid_fault`.
 
 ONEDNN_MAX_CPU_ISA does not hold all of OpenVINO: its matrix products come from MLAS, which asks the
-CPU for itself and takes AVX-512. So the CPUID instruction is made to fault, and a handler answers it.
+CPU for itself and takes AVX-512. So CPUID is made to fault, and a handler answers it.
 """
 
 import ctypes

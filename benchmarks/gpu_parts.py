@@ -197,7 +197,7 @@ class ModelParts:
         from benchmarks.kernel_table import profile
 
         if not self.bundle().manifest.find("engine", "fp16", here):
-            pipeline.build(self.path, backend="fused", precision="fp16")
+            pipeline.build(self.path, backend="fused", device="cuda", precision="fp16")
         bundle = self.bundle()
         engine = bundle.manifest.find("engine", "fp16", here)
         return {

@@ -5,11 +5,14 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 
 class Helpers:
-    """Linux often wakes a thread on the core of the one that woke it, above all in a virtual
-    machine, and takes longer than an image to move it. So helpers are kept off the caller's core.
+    """Threads that are kept off the caller's core.
+
+    Linux often wakes a thread on the core of the one that woke it, above all in a virtual machine,
+    and can take longer than a whole image to move it.
     """
 
     def __init__(self, count: int) -> None:
@@ -30,8 +33,9 @@ class Helpers:
     def _avoid(self, core: int) -> None:
         if self._avoided != (core, len(self._ids)) and (others := os.sched_getaffinity(0) - {core}):
             self._avoided = (core, len(self._ids))
-            for thread in self._ids:
-                os.sched_setaffinity(thread, others)
+            with suppress(OSError):  # some sandboxes forbid it, which costs only speed
+                for thread in self._ids:
+                    os.sched_setaffinity(thread, others)
 
 
 def _enrol(ids: list[int]) -> None:

@@ -124,7 +124,6 @@ def _geometry(steps: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, st
         "size": _height_first(moves[1]["crop_size"], is_old) if moves[1:] else resize,
         "resize": pair(max(resize)) if keeps_aspect else resize,
         "fit": "cover" if keeps_aspect else "squash",
-        "crop_offset": "round" if is_old else "floor",
         "interpolation": resizing.get("interpolation", "bilinear"),
     }
     if resizing.get("backend") == "pillow":

@@ -1,12 +1,12 @@
 """The settings that the Python functions and the commands share, with their defaults."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from vitforge.errors import InputError
-from vitforge.names import Input, Output
+from vitforge.names import Input, Output, TaskName
 
 MAX_BATCH, MAX_BATCH_LIMIT = 64, 1024
 CALIBRATION_IMAGES = 512
@@ -32,12 +32,14 @@ class ExportOptions:
     `resize` pixels, or so that the crop keeps the fraction `crop` of it. `classes` is a file of
     names, or the names. `max_batch` is the most images an engine takes at once; more are split.
     `bit_depth` and `background` settle how images are decoded: see Preprocess.
+    `ignore_index` and `reduce_labels` say how segmentation masks are numbered: see ModelSpec.
     """
 
     size: tuple[int, int] | None = None
     max_batch: int | None = None
     input: Input = "uint8"
     output: Output = "logits"
+    task: TaskName | None = None
     random_weights: bool = False
     arch: str | None = None
     classes: str | os.PathLike[str] | Sequence[str] | Mapping[Any, Any] | None = None
@@ -48,13 +50,18 @@ class ExportOptions:
     std: tuple[float, float, float] | None = None
     bit_depth: int | None = None
     background: str | None = None
+    ignore_index: int | None = None
+    reduce_labels: bool | None = None
+    transform: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_batch is not None and not 1 <= self.max_batch <= MAX_BATCH_LIMIT:
             raise InputError(f"The maximum batch is 1 to {MAX_BATCH_LIMIT}, not {self.max_batch}.")
-        for given, allowed in ((self.input, get_args(Input)), (self.output, get_args(Output))):
-            if given not in allowed:
-                raise InputError(f"{given!r} is not one of {', '.join(allowed)}.")
+        for given, kind in ((self.input, Input), (self.output, Output), (self.task, TaskName)):
+            if given is not None and given not in get_args(kind):
+                raise InputError(f"{given!r} is not one of {', '.join(get_args(kind))}.")
+        if self.task and self.output != "logits":
+            raise InputError(f"--task says what logits mean, and the {self.output} has none.")
         if self.resize is not None and self.crop is not None:
             raise InputError("--resize and --crop are two ways to say one thing. Give one of them.")
         for name, length in (("size", 2), ("mean", 3), ("std", 3)):

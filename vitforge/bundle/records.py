@@ -9,14 +9,21 @@ from numpy.typing import NDArray
 
 from vitforge.data.classes import Classes
 from vitforge.data.preprocess import Pixels, Preprocess
-from vitforge.names import Input, Output
+from vitforge.names import Input, Output, TaskName
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What a bundle computes. Changing any of it starts the bundle afresh."""
+    """What a bundle computes. Changing any of it starts the bundle afresh.
+
+    `task` is None for a single-label classifier and for features, which `output` tells apart.
+    `head_inputs` is set for a model with its own head: the outputs of the backbone that it reads.
+    `gives_probabilities` says that such a head already ends in a softmax or a sigmoid.
+    `ignore_index` marks a mask's unlabelled pixels. With `reduce_labels`, label masks instead use 0
+    for those, and count classes from 1.
+    """
 
     name: str
     architecture: dict[str, Any]
@@ -27,6 +34,16 @@ class ModelSpec:
     input: Input
     output: Output
     output_shapes: dict[str, tuple[int, ...]]
+    task: TaskName | None = None
+    head_inputs: dict[str, tuple[int, ...]] | None = None
+    gives_probabilities: bool | None = None
+    ignore_index: int | None = None
+    reduce_labels: bool | None = None
+
+    @property
+    def backbone_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The outputs of the part that runs as our own model, which is all unless it has a head."""
+        return self.head_inputs or self.output_shapes
 
     @property
     def input_dtype(self) -> np.dtype[Any]:
@@ -123,6 +140,8 @@ class ParityReport:
     more_images: int | None = None
     calibration_images: int = 0
     unreadable_images: int = 0
+    # The task's other figures by name, such as mAP or mIoU.
+    figures: dict[str, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from typing import get_args
 
 from vitforge import __version__
 from vitforge import options as defaults
-from vitforge.names import Input, Output
+from vitforge.names import Input, Output, TaskName
 from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 
 _MODEL = "a built-in name such as swin_tiny, a Hugging Face id, or a checkpoint file or folder"
@@ -153,6 +153,13 @@ def _export_options(parser: ArgumentParser) -> None:
     )
     add("--input", choices=get_args(Input), help="float is normalised NCHW (default: uint8)")
     add("--output", choices=get_args(Output), help="default: logits")
+    add("--task", choices=get_args(TaskName), help="what the model's outputs mean")
+    add("--ignore-index", type=int, metavar="N", help="the value of a mask's unlabelled pixels")
+    add(
+        "--reduce-labels",
+        action=BooleanOptionalAction,
+        help="in label masks, 0 is unlabelled and classes count from 1, as in ADE20K",
+    )
     add("--random-weights", action="store_true", help="try a built-in model untrained")
     add("--arch", metavar="NAME", help="the built-in model that the checkpoint is")
     add("--classes", metavar="FILE", help="class names, one a line or as JSON")
@@ -211,6 +218,7 @@ def _predict(parser: ArgumentParser) -> None:
     add("--list", dest="lists", action="append", metavar="FILE", help="one path or URL a line")
     add("-o", dest="output", metavar="OUT", help="a .jsonl, .csv or .parquet file; it resumes")
     add("--top-k", type=int, metavar="K", help=f"default: {defaults.TOP_K}")
+    add("--overlay", action="store_true", help="also write each mask laid over its picture")
     add("--ray", nargs="?", const=True, metavar="ADDRESS", help="run on a Ray cluster")
 
 

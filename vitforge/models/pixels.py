@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from vitforge.errors import InputError
 from vitforge.models.base import Model
-from vitforge.names import OUTPUT
-from vitforge.tasks.table import task_for
+from vitforge.names import OUTPUT, output_names
 
 
 class PixelModel(nn.Module):
@@ -32,7 +31,7 @@ class PixelModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.output, self.input = model, output, input
-        self._uses_head = task_for(output).has_classes
+        self._uses_head = output == OUTPUT
         self.register_buffer(
             "offset", 255 * torch.tensor(mean, dtype=torch.float32).reshape(3, 1, 1)
         )
@@ -84,10 +83,9 @@ def as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 def output_shapes(model: Model, output: str) -> dict[str, tuple[int, ...]]:
     """Each graph output's name, and its shape for one image."""
-    task = task_for(output)
-    if task.has_classes:
+    if output == OUTPUT:
         return {OUTPUT: (model.config.num_classes,)}
     with torch.no_grad():
         results = as_tuple(getattr(model, output)(torch.zeros(1, 3, *model.config.size)))
-    names = task.output_names(output, len(results))
+    names = output_names(output, len(results))
     return {name: tuple(result.shape[1:]) for name, result in zip(names, results, strict=True)}

@@ -14,8 +14,8 @@ from vitforge.models.base import Model
 from vitforge.models.catalogue import parse_architecture
 from vitforge.models.loading import weights
 from vitforge.models.pixels import PixelModel, as_tuple, folded
+from vitforge.names import output_names
 from vitforge.outputs import Outputs, join_batches
-from vitforge.tasks.table import task_for
 
 # Larger batches fall out of the CPU's cache, and take longer per image.
 _CHUNK = 4
@@ -48,7 +48,7 @@ class TorchRunner:
 
     def _named(self, results: tuple[Tensor, ...]) -> Outputs:
         output = self._model.output
-        names = task_for(output).output_names(output, len(results))
+        names = output_names(output, len(results))
         return {name: result.numpy() for name, result in zip(names, results, strict=True)}
 
 

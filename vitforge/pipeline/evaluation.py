@@ -161,4 +161,5 @@ class Evaluation:
             more_images=judgement.more_images,
             calibration_images=comparison.calibration_images,
             unreadable_images=len(self._images.unreadable),
+            figures=figures.others,
         )

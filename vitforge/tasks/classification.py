@@ -30,9 +30,6 @@ class Classification(Task):
     outputs = ("logits",)
     has_classes = True
 
-    def output_names(self, output: str, count: int) -> list[str]:
-        return [OUTPUT]
-
     def read_labels(
         self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
     ) -> list[ImageFile]:

@@ -14,18 +14,11 @@ from vitforge.precisions import Gate
 from vitforge.tasks.results import Figures, Judgement
 from vitforge.tasks.task import Task, TaskMetrics
 
-_FIRST_STRIDE = 4
-
 
 class Features(Task):
     name = "features"
     outputs = ("embedding", "pyramid")
     has_classes = False
-
-    def output_names(self, output: str, count: int) -> list[str]:
-        if output == "pyramid":
-            return [f"stride{_FIRST_STRIDE << stage}" for stage in range(count)]
-        return [output]
 
     def read_labels(
         self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions

@@ -59,5 +59,6 @@ class Figures:
     reference_top1: float | None = None
     flips: int | None = None
     tied_flips: int | None = None
+    others: dict[str, float] = field(default_factory=dict)
     flipped_images: list[Flip] = field(default_factory=list)
     recall: list[ClassRecall] = field(default_factory=list)

@@ -40,9 +40,6 @@ class Task(Protocol):
     # Whether the model ends in its head, and so has one named class for each logit.
     has_classes: bool
 
-    def output_names(self, output: str, count: int) -> list[str]:
-        """The graph's names for the `count` tensors that the model returns for `output`."""
-
     def read_labels(
         self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
     ) -> list[ImageFile]:

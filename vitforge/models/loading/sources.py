@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +33,8 @@ from vitforge.models.loading.metadata import Metadata, read_metadata
 from vitforge.models.loading.modules import as_backbone, read_module
 from vitforge.models.loading.recipes import choose_preprocess
 from vitforge.models.pixels import output_shapes
+from vitforge.names import OUTPUT
 from vitforge.options import ExportOptions
-from vitforge.tasks.table import task_for
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +54,23 @@ class Source:
     reference: nn.Module | None
 
 
-def resolve(given: ModelInput, options: ExportOptions) -> Source:
-    live = given if isinstance(given, nn.Module) else None
-    checkpoint = _read(given, options)
+@dataclass(frozen=True)
+class Loaded:
+    """MODEL as it was read, before any option is applied. `transform` is a script's own."""
+
+    checkpoint: Checkpoint
+    live: nn.Module | None = None
+    transform: Callable[[Any], Any] | None = None
+
+
+def read_model(given: ModelInput, options: ExportOptions) -> Loaded:
+    return Loaded(_read(given, options), given if isinstance(given, nn.Module) else None)
+
+
+def resolve(given: ModelInput | Loaded, options: ExportOptions) -> Source:
+    loaded = given if isinstance(given, Loaded) else read_model(given, options)
+    checkpoint, live = loaded.checkpoint, loaded.live
+    options = replace(options, transform=options.transform or loaded.transform)
     found = layouts.translate(checkpoint.tensors)
     metadata = read_metadata(checkpoint)
     # Old timm shares Microsoft's names, but not its preprocessing or padding.
@@ -65,10 +81,10 @@ def resolve(given: ModelInput, options: ExportOptions) -> Source:
     model = weights.fill({n: t for n, t in found.tensors.items() if n in used}, config)
     if metadata.takes_bgr:
         model.swap_red_and_blue_()
-    _require_output(model, metadata, options.output)
+    _require_output(model, metadata, "embedding" if options.task else options.output)
     preprocess = choose_preprocess(origin, config, metadata, options)
 
-    has_classes = task_for(options.output).has_classes
+    has_classes = options.output == OUTPUT
     classes = choose_classes(model.num_classes, metadata, options) if has_classes else Classes(())
     spec = ModelSpec(
         name=name_of(model.config),
@@ -80,6 +96,7 @@ def resolve(given: ModelInput, options: ExportOptions) -> Source:
         input=options.input,
         output=options.output,
         output_shapes=output_shapes(model, options.output),
+        task=None if options.task == "classification" else options.task,
     )
     backbone = None if live is None else as_backbone(live, model)
     return Source(model, spec, live, live if has_classes else backbone)
@@ -105,7 +122,7 @@ def _require_output(model: Model, metadata: Metadata, output: str) -> None:
             f"The model's head pools by {metadata.pooling!r}, and only mean pooling is supported. "
             "--output pyramid gives the maps before the pooling."
         )
-    if not task_for(output).has_classes:
+    if output != OUTPUT:
         return
     if metadata.head:
         raise InputError(

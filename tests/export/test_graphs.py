@@ -112,6 +112,20 @@ def test_fp16_layer_norm_takes_large_values():
     assert logits.tolist() == [[1, -1, 1, -1]]
 
 
+def test_normalize_is_fp32_in_an_fp16_graph_that_was_stored_first():
+    pixels = np.array([[0, 0, 0, 0], [255, 0, 255, 0], [1, 2, 3, 4]], np.uint8)
+    model = Calling(lambda x: nn.functional.normalize(x * torch.tensor(200.0), dim=-1))
+    stored = graphs.serialise(trace(model, torch.from_numpy(pixels[:1])))
+    expected = model(torch.from_numpy(pixels)).numpy()
+    np.testing.assert_allclose(onnx_logits(stored, pixels), expected, atol=1e-6)
+
+    graph = to_fp16(graphs.parse(stored))
+    types = dict(typed_nodes(graph))
+    assert {types[op] for op in ("ReduceL2", "Max", "Div")} == {ir.DataType.FLOAT}
+    assert types["Mul"] == ir.DataType.FLOAT16
+    np.testing.assert_allclose(onnx_logits(graph, pixels), expected, atol=1e-3)
+
+
 def written_into_a_constant(x):
     constant = torch.zeros(1, 4)
     constant[:] = x
@@ -130,6 +144,7 @@ def written_into_a_constant(x):
         lambda x: nn.functional.linear(x, x, None),
         lambda x: nn.functional.layer_norm(x, (1, 4)),
         lambda x: nn.functional.pad(x.reshape(-1, 1, 2, 2), (1, 1, 1, 1), value=3),
+        lambda x: nn.functional.normalize(x, p=1),
         written_into_a_constant,
     ],
 )

@@ -14,13 +14,13 @@ def keep_in_fp32(*nodes: ir.Node) -> None:
 
 
 def to_fp16(model: ir.Model) -> ir.Model:
-    """Retype an FP32 graph in place, but for LayerNorm, the outputs and nodes marked to be kept.
+    """Retype an FP32 graph in place, but for norms, the outputs and nodes marked to be kept.
 
     A variance overflows FP16 once values pass 256. `stash_type` asks for FP32 statistics, but in
     a strongly typed network a norm computes in its input's type, so the casts are written out.
     """
     graph = model.graph
-    kept = {n for n in graph if n.op_type == "LayerNormalization" or n.meta.get(_KEEP)}
+    kept = {n for n in graph if _is_norm(n) or n.meta.get(_KEEP)}
     graphs.convert_weights(graph, FLOAT, HALF, keep={x for node in kept for x in node.inputs})
     for node in list(graph):
         if node.op_type == "Cast":
@@ -40,3 +40,10 @@ def to_fp16(model: ir.Model) -> ir.Model:
         graph.outputs[position] = output = cast_back.outputs[0]
         output.name, output.dtype, output.shape, result.shape = name, FLOAT, result.shape, None
     return model
+
+
+def _is_norm(node: ir.Node) -> bool:
+    """LayerNorm, or a step of `x / max(ReduceL2(x), eps)`, whose eps would be zero in FP16."""
+    if node.op_type in ("Max", "Div"):
+        return any(s.op_type in ("ReduceL2", "Max") and _is_norm(s) for s in node.predecessors())
+    return node.op_type in ("LayerNormalization", "ReduceL2")

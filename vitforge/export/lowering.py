@@ -38,6 +38,14 @@ def _layer_norm(
     return emit("LayerNormalization", x, scale, shift, axis=-1, epsilon=eps, stash_type=1)
 
 
+def _normalize(emit: Emit, x: Tensor, p: float, dim: int, eps: float, out: None = None) -> Any:
+    """`to_fp16` recognises these three nodes, and keeps them in FP32."""
+    if p != 2 or dim not in (-1, x.ndim - 1) or out is not None:
+        raise NotImplementedError("normalize lowers only the L2 norm over the last axis")
+    length = emit("ReduceL2", x, np.array([-1], np.int64), keepdims=1)
+    return emit("Div", x, emit("Max", length, np.float32(eps)))
+
+
 def _conv2d(
     emit: Emit,
     x: Tensor,
@@ -100,6 +108,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "avg_pool2d": lambda emit, x, size: emit("AveragePool", x, kernel_shape=size, strides=size),
     "linear": _linear,
     "layer_norm": _layer_norm,
+    "normalize": _normalize,
     "conv2d": _conv2d,
     "scaled_dot_product_attention": _attention,
     "reshape": _reshape,

@@ -1,7 +1,7 @@
 """What the catalogue and the loader need to know about a family of models."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -34,12 +34,15 @@ class Layout:
     `marker` is a tensor's name that only this layout has. `renames` are regular-expression
     substitutions that give timm's names, applied in order; a part of a stacked tensor is renamed
     to, say, `qkv#q`. `convert` takes a tensor with its new name, and rearranges its values.
+    Where two layouts share a marker, `fits` tells them apart, from all the names in the checkpoint
+    and the prefix that the marker stands under.
     """
 
     origin: str
     marker: str
     renames: tuple[Rename, ...] = ()
     convert: Callable[[str, Tensor], Tensor] | None = None
+    fits: Callable[[Collection[str], str], bool] = lambda names, prefix: True
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -46,22 +47,26 @@ class Translation:
 
 def translate(tensors: Tensors) -> Translation:
     refuse_adapter_tensors(tensors)
-    for fragment, relative in _RELATIVES.items():
-        if name := next((name for name in tensors if fragment in name), None):
-            raise InputError(
-                f"{name} shows that this is {relative}, which is not supported. "
-                "Use Swin, EPVT or PVTv2."
-            )
     known = [(family, layout) for family in FAMILIES for layout in family.layouts]
     for family, layout in known:
         marker = layout.marker
         prefixes = [n.removesuffix(marker) for n in tensors if f".{n}".endswith(f".{marker}")]
-        if prefixes:
+        if prefixes := [prefix for prefix in prefixes if layout.fits(tensors, prefix)]:
             return _translate(tensors, family, layout, prefixes)
+    _refuse_relatives(tensors)
     raise InputError(
         f"The tensors (such as {next(iter(tensors), 'none')}) are not a Swin, EPVT or PVTv2 "
-        "classifier's as Microsoft, timm, transformers, torchvision or OpenMMLab name them."
+        "model's as Microsoft, timm, transformers, torchvision or OpenMMLab name them."
     )
+
+
+def _refuse_relatives(names: Collection[str]) -> None:
+    for fragment, relative in _RELATIVES.items():
+        if name := next((name for name in names if fragment in name), None):
+            raise InputError(
+                f"{name} shows that this is {relative}, which is not supported. "
+                "Use Swin, EPVT or PVTv2."
+            )
 
 
 def _translate(
@@ -70,6 +75,8 @@ def _translate(
     """`prefixes` are what containers and wrappers put before the names of each model here."""
     prefix = _choose(tensors, prefixes)
     own = _under(tensors, prefix)
+    # A detector's head may have positions of its own, which say nothing of the backbone.
+    _refuse_relatives([prefix + name for name in own])
     copies = {other + name for other in prefixes if other != prefix for name in own}
     names = {name: _renamed(name, layout) for name in own if prefix + name not in copies}
     numbered = {old: m for old, new in names.items() if (m := _NUMBERED_HEAD.fullmatch(new))}
@@ -83,7 +90,7 @@ def _translate(
         if new in renamed:
             raise InputError(
                 f"{prefix}{old} has no place in a plain classifier, which has "
-                f"{stored_names[new]} there. If this is a detector, it is not supported."
+                f"{stored_names[new]} there. Remove the one that the head does not read."
             )
         if not new.endswith(_NOT_LEARNED):
             renamed[new] = layout.convert(new, own[old]) if layout.convert else own[old]

@@ -43,7 +43,7 @@ class SwinConfig(ModelConfig):
 
     def with_outputs_of(self, tensors: dict[str, Tensor]) -> "SwinConfig":
         stages = tuple(s for s in range(len(self.depths)) if f"map_norms.{s}.weight" in tensors)
-        if stages:  # transformers' SwinBackbone, which always shifts, and never uses its last norm
+        if stages:  # every library's backbone with such norms always shifts, and has no last norm
             return replace(self, map_norms=stages, final_norm=False, windowing="detection")
         has_norm = any(name in tensors for name in ("norm.weight", "norm.bias", "head.fc.weight"))
         return replace(self, map_norms=(), final_norm=has_norm)

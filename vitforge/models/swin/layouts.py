@@ -1,5 +1,8 @@
 """How each library names a Swin's tensors."""
 
+import re
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,8 @@ _MERGE_LATER: Rename = (
     lambda m: f"layers.{int(m[1]) + 1}.downsample",
 )
 _HEAD: Rename = (r"^(head|classifier)\.(weight|bias)$", r"head.fc.\2")
+# A backbone for detection or segmentation norms the map of each stage that it returns.
+_MAP_NORMS: Rename = (r"^norm(\d+)", r"map_norms.\1")
 _TRANSFORMERS: tuple[Rename, ...] = (
     (r"^(swin\.)?(encoder\.)?", ""),
     (r"^hidden_states_norms\.stage(\d+)", lambda m: f"map_norms.{int(m[1]) - 1}"),
@@ -38,15 +43,29 @@ _TORCHVISION: tuple[Rename, ...] = (
     _HEAD,
 )
 _OPENMMLAB: tuple[Rename, ...] = (
-    (r"^backbone\.", ""),
     (r"^stages", "layers"),
     (r"^patch_embed\.projection", "patch_embed.proj"),
-    (r"^norm\d+", "norm"),
     (r"\.w_msa", ""),
     (r"ffn\.layers\.0\.0", "mlp.fc1"),
     (r"ffn\.layers\.1", "mlp.fc2"),
     _MERGE_LATER,
 )
+_OPENMMLAB_CLASSIFIER: tuple[Rename, ...] = (
+    (r"^backbone\.", ""),
+    (r"^norm\d+", "norm"),
+    *_OPENMMLAB,
+)
+
+
+def _is_for_dense_task(names: Collection[str], prefix: str) -> bool:
+    """Whether an OpenMMLab backbone is mmdet's or mmseg's, whose names are also mmpretrain's.
+
+    Their heads are called bbox_head, decode_head and so on, where a classifier's is just head.
+    """
+    if any(re.search(r"(^|\.)[a-z_]+_head\.", name) for name in names):
+        return True
+    norms = sum(bool(re.fullmatch(rf"{re.escape(prefix)}norm\d+\.weight", name)) for name in names)
+    return norms > 1 and not any(name.endswith("head.fc.weight") for name in names)
 
 
 def standard_merge_order(channels: int) -> Tensor:
@@ -66,10 +85,20 @@ LAYOUTS = (
     Layout("transformers", "swin.embeddings.norm.weight", _TRANSFORMERS),
     Layout("transformers", "embeddings.norm.weight", _TRANSFORMERS),
     Layout(
-        "openmmlab", f"backbone.stages.0.blocks.0.attn.w_msa.{_TABLE}", _OPENMMLAB, _from_openmmlab
+        "openmmlab",
+        f"stages.0.blocks.0.attn.w_msa.{_TABLE}",
+        (_MAP_NORMS, *_OPENMMLAB),
+        _from_openmmlab,
+        _is_for_dense_task,
+    ),
+    Layout(
+        "openmmlab",
+        f"backbone.stages.0.blocks.0.attn.w_msa.{_TABLE}",
+        _OPENMMLAB_CLASSIFIER,
+        _from_openmmlab,
     ),
     Layout("torchvision", f"features.1.0.attn.{_TABLE}", _TORCHVISION),
-    Layout("microsoft", "layers.0.downsample.reduction.weight", (_MERGE_LATER, _HEAD)),
+    Layout("microsoft", "layers.0.downsample.reduction.weight", (_MERGE_LATER, _HEAD, _MAP_NORMS)),
     Layout("timm", f"layers.0.blocks.0.attn.{_TABLE}"),
     # timm's features_only
     Layout("timm", f"layers_0.blocks.0.attn.{_TABLE}", ((r"^layers_", "layers."),)),

@@ -18,10 +18,13 @@ _BLOCK = 32
 
 
 def round_weights(
-    weight: Tensor, covariance: Tensor, dtype: torch.dtype = torch.int8
+    weight: Tensor,
+    covariance: Tensor,
+    dtype: torch.dtype = torch.int8,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """[outputs, inputs] -> codes [inputs, outputs] and FP16-exact scales [outputs]."""
-    scales = _scales(weight, dtype)
+    scales = weight_scales(weight, dtype) if scales is None else scales
     nearest = _nearest_fp8 if dtype == FP8 else _nearest_int8
     order = covariance.diagonal().argsort(descending=True, stable=True)
     spread = _error_spread(covariance[order][:, order])
@@ -50,7 +53,7 @@ def _nearest_fp8(values: NDArray[np.float32], _: object) -> NDArray[np.float32]:
     return torch.from_numpy(values.clip(-FP8_MAX, FP8_MAX)).to(FP8).float().numpy()
 
 
-def _scales(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def weight_scales(weight: Tensor, dtype: torch.dtype) -> Tensor:
     scales = weight.abs().amax(1) / (FP8_MAX if dtype == FP8 else 127)
     if dtype == torch.int8:
         pairs = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2))

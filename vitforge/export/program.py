@@ -18,7 +18,7 @@ def write_program(folded: PixelModel) -> Program:
     found: list[Step] = []
     for number, stage in enumerate(backbone.stages):
         found += stage
-        if folded.output == "pyramid":
+        if folded.output == "pyramid" and (folded.stages is None or number in folded.stages):
             found.append(MapOutput(backbone.map_norms.get(number)))
     if folded.output == "embedding":
         found += [*backbone.before_pooling, Head(None)]

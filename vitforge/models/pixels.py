@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitforge.errors import InputError
+from vitforge.bundle import ModelSpec
 from vitforge.models.base import Model
-from vitforge.names import OUTPUT, output_names
+from vitforge.names import OUTPUT, output_names, stages_read
 
 
 class PixelModel(nn.Module):
     """uint8 [B, H, W, 3] -> `output`. `mean` and `std` are on the usual 0..1 scale.
 
-    With `input="float"`, it takes normalised [B, 3, H, W] instead. A pyramid is a tuple of maps.
+    With `input="float"`, it takes normalised [B, 3, H, W] instead. A pyramid is a tuple of maps:
+    those of `stages`, or else of all.
     """
 
     offset: Tensor
@@ -28,10 +29,10 @@ class PixelModel(nn.Module):
         std: Sequence[float],
         output: str = "logits",
         input: str = "uint8",
+        stages: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.output, self.input = model, output, input
-        self._uses_head = output == OUTPUT
+        self.model, self.output, self.input, self.stages = model, output, input, stages
         self.register_buffer(
             "offset", 255 * torch.tensor(mean, dtype=torch.float32).reshape(3, 1, 1)
         )
@@ -44,24 +45,10 @@ class PixelModel(nn.Module):
         x = images.float()
         if self.input == "uint8":
             x = (x.permute(0, 3, 1, 2) - self.offset) * self.gain
-        if not self._uses_head:
-            return getattr(self.model, self.output)(x)
-        return main_tensor(self.model(x))
-
-
-def main_tensor(result: Any) -> Tensor:
-    """What a module's forward returned: its logits or, if it has no head, its embedding."""
-    if isinstance(result, Tensor):
-        return result
-    for name in ("logits", "pooler_output"):  # transformers wraps them
-        value = result.get(name) if isinstance(result, dict) else getattr(result, name, None)
-        if isinstance(value, Tensor):
-            return value
-    raise InputError(
-        f"The module returns a {type(result).__name__} with no logits, so the export cannot be "
-        "checked against it. Give a module that returns one tensor, or save its state_dict() and "
-        "give that file."
-    )
+        if self.output == OUTPUT:
+            return self.model(x)
+        result = getattr(self.model, self.output)(x)
+        return result if self.stages is None else tuple(result[stage] for stage in self.stages)
 
 
 def folded(
@@ -70,11 +57,21 @@ def folded(
     std: Sequence[float],
     output: str = "logits",
     input: str = "uint8",
+    stages: Sequence[int] | None = None,
 ) -> PixelModel:
     """A frozen copy of `model` with folded weights: the form that is exported and calibrated."""
     copied = copy.deepcopy(model)
     copied.fold_()
-    return PixelModel(copied, mean, std, output, input).eval().requires_grad_(False)
+    return PixelModel(copied, mean, std, output, input, stages).eval().requires_grad_(False)
+
+
+def folded_backbone(model: Model, spec: ModelSpec, input: str = "uint8") -> PixelModel:
+    """The folded part of `spec` that is ours: all of it, or what its own head reads."""
+    mean, std = spec.preprocess.mean, spec.preprocess.std
+    if spec.head_inputs is None:
+        return folded(model, mean, std, spec.output, input)
+    stages = stages_read(spec.head_inputs, len(model.config.depths))
+    return folded(model, mean, std, "pyramid", input, stages)
 
 
 def as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

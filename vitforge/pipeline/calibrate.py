@@ -7,11 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import onnx_ir as ir
+
 from vitforge import __version__, graphs
-from vitforge.bundle import Bundle, Draft
+from vitforge.bundle import Artifact, Bundle, Draft
 from vitforge.bundle.manifest import recipe_of
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages
+from vitforge.engines.head_graphs import without_head
 from vitforge.errors import InputError
 from vitforge.options import CALIBRATION_IMAGES, MAX_LOGIT_ERROR
 from vitforge.pipeline.editing import editing
@@ -20,7 +23,7 @@ from vitforge.pipeline.info import info
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import setting
-from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED
+from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED, INT8
 from vitforge.progress import track
 from vitforge.report.summary import Summary
 
@@ -66,14 +69,17 @@ def calibrate_into(
         log.info("The calibration is up to date.")
         return
     require_torch("Calibrating")
+    from vitforge.calibration.head_errors import HeadCalibration
     from vitforge.calibration.scales import Calibration
     from vitforge.models.reference import folded_model
 
     model, images = folded_model(draft), DistinctImages(sample, draft.model.preprocess)
+    head = draft.read(draft.require("head")) if draft.model.head_inputs else None
     calibration = Calibration(
         model,
         str(model.model.head_name),
         (image.pixels for image in track(images, "Calibrating", len(sample))),
+        HeadCalibration(head, model, draft.model) if head else None,
     )
     settings = {"max_images": len(sample), "max_logit_error": max_logit_error}
     for precision in needed:
@@ -102,7 +108,7 @@ def _add_scales(
     settings: dict[str, float],
 ) -> None:
     from vitforge.calibration.quantised import serialise_layers
-    from vitforge.export.fp16 import to_fp16
+    from vitforge.export.model_graphs import in_fp16
     from vitforge.export.qdq import insert_qdq
 
     total = sum(layer.multiply_adds for layer in found.report)
@@ -113,7 +119,7 @@ def _add_scales(
         "statistics",
         f"calibration.{precision}.json",
         json.dumps(record).encode(),
-        [draft.require("weights")],
+        [source for source in draft.manifest.artifacts if _is_of_the_model(source)],
         precision=precision,
         recipe=recipe,
         details={
@@ -133,5 +139,27 @@ def _add_scales(
         recipe=recipe,
     )
     fp32 = draft.require("graph", "fp32")
-    graph = to_fp16(insert_qdq(graphs.parse(draft.read(fp32)), found.layers))
-    add_graph(draft, precision, graphs.serialise(graph), [fp32, scales], recipe)
+    backbone, head = graphs.parse(draft.read(fp32)), None
+    if head_inputs := draft.model.head_inputs:
+        backbone = without_head(backbone, head_inputs)
+        head = _add_head(draft, precision, found, statistics, recipe)
+    graph = in_fp16(insert_qdq(backbone, found.layers), head)
+    add_graph(draft, precision, graph, [fp32, scales], recipe)
+
+
+def _is_of_the_model(artifact: Artifact) -> bool:
+    return artifact.kind in ("weights", "head") and artifact.precision is None
+
+
+def _add_head(
+    draft: Draft, precision: str, found: "Scales", statistics: Artifact, recipe: str
+) -> ir.Model:
+    """Store the head in its form for the CPU, and return it in its form for the graph."""
+    from vitforge.calibration.head_int8 import with_integer_operators, with_qdq
+
+    head = draft.read(draft.require("head"))
+    if precision == INT8.name:
+        data = graphs.serialise(with_integer_operators(head, found.head_layers))
+        file = f"head.{precision}.onnx"
+        draft.add("head", file, data, [statistics], precision=precision, recipe=recipe)
+    return with_qdq(head, found.head_layers)

@@ -95,10 +95,11 @@ class Evaluation:
             return CachingRunner(
                 simulation.simulate(self._draft, self._draft.require("graph", "fp32"))
             )
-        from vitforge.models.reference import TorchRunner, source_model
+        from vitforge.models.reference import TorchRunner, weights_runner
 
-        module = source_model(self._draft) if self._live is None else self._live
-        return CachingRunner(TorchRunner.of(module, self._draft.model))
+        if self._live is None:
+            return CachingRunner(weights_runner(self._draft))
+        return CachingRunner(TorchRunner.of(self._live, self._draft.model))
 
     def _known(self, artifact: Artifact, here: Target) -> ParityReport | None:
         if not self._reuse:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx_ir as ir
 import safetensors.numpy
+from numpy.linalg import norm
 
 from vitforge import __version__, graphs, host
 from vitforge.bundle import Draft, open_bundle
@@ -18,7 +20,6 @@ from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.onnxruntime.runner import open_session, run_session
 from vitforge.errors import WrongResultError
 from vitforge.options import ExportOptions
-from vitforge.outputs import Outputs, flatten_outputs, join_batches
 from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.fused_program import add_program
@@ -30,7 +31,7 @@ from vitforge.pipeline.settings import (
 )
 from vitforge.precisions import FP32
 from vitforge.report.summary import Summary
-from vitforge.verify.self_check import row_errors
+from vitforge.verify.self_check import relative_errors
 
 if TYPE_CHECKING:
     from vitforge.models.loading.sources import ModelInput, Source
@@ -64,34 +65,36 @@ def resolve_source(
 
 
 def export_into(draft: Draft, source: "Source", settings: ExportSettings) -> None:
-    import torch
-
-    from vitforge.export.fp16 import to_fp16
-    from vitforge.export.tracing import trace
+    from vitforge.export.model_graphs import as_one, in_fp16, standalone_head, trace_backbone
     from vitforge.models.loading.checkpoints import serialise_weights
-    from vitforge.models.pixels import folded
+    from vitforge.models.pixels import folded_backbone
 
     settings.store_in(draft)
-    spec, preprocess = source.spec, source.spec.preprocess
-    weights = draft.add("weights", "weights.safetensors", serialise_weights(source.model), [])
+    spec, head = source.spec, source.head and standalone_head(source.head, source.spec)
+    parts = [draft.add("weights", "weights.safetensors", serialise_weights(source.model), [])]
+    if head:
+        parts.append(draft.add("head", "head.onnx", head, []))
     if not draft.reusable("probes", None, RECIPE):
-        probes = safetensors.numpy.save({"images": make_probes(preprocess.size)})
+        probes = safetensors.numpy.save({"images": make_probes(spec.preprocess.size)})
         draft.add("probes", "probes.safetensors", probes, [], recipe=RECIPE)
 
     is_current = has_graph(draft, "fp32", RECIPE) and has_graph(draft, "fp16", RECIPE)
     if is_current:
         log.info("The graphs are up to date.")
     else:
-        log.info("Exporting %s", source.spec.name)
-        example = torch.from_numpy(probe_images(draft)[:1])
-        ready = folded(source.model, preprocess.mean, preprocess.std, spec.output, spec.input)
-        graph = trace(ready, example, spec.output_shapes)
-        add_graph(draft, "fp32", graphs.serialise(graph), [weights], RECIPE)
+        log.info("Exporting %s", spec.name)
+        folded = folded_backbone(source.model, spec, spec.input)
+
+        def pieces() -> tuple[ir.Model, ir.Model | None]:
+            return trace_backbone(folded, spec), graphs.parse(head) if head else None
+
+        add_graph(draft, "fp32", as_one(*pieces()), parts, RECIPE)
         fp32 = draft.require("graph", "fp32")
-        add_graph(draft, "fp16", graphs.serialise(to_fp16(graph)), [fp32], RECIPE)
+        add_graph(draft, "fp16", in_fp16(*pieces()), [fp32], RECIPE)
         draft.add_as_engine(fp32, OnnxRuntimeCpu().build_target(), ENGINE_RECIPE)
+        add_program(draft, folded)
     add_program(draft)
-    if not is_current or source.live is not None:
+    if not is_current or source.reference is not None:
         _check_against_pytorch(draft, source)
 
 
@@ -100,28 +103,22 @@ def _check_against_pytorch(draft: Draft, source: "Source") -> None:
     from vitforge.models.reference import TorchRunner
 
     spec, images = source.spec, probe_images(draft)
-    expected = TorchRunner.of(
-        source.model if source.reference is None else source.reference, spec
-    ).run(images)
+    module = source.model if source.reference is None else source.reference
+    reference = TorchRunner.of(module, spec)
     session = open_session(draft.read(draft.require("graph", "fp32")), host.core_count())
-    outputs = join_batches(run_session(session, batch) for batch in np.split(images, [1, 3]))
-    if source.live is not None and source.reference is None:
-        # The user's module has no method that gives these features. Comparing its own output with
-        # our model's shows instead that its weights were loaded correctly.
-        modules = (source.model, source.live)
-        ours, theirs = (
-            TorchRunner(m, spec.preprocess, input=spec.input).run(images) for m in modules
-        )
-        _require_close(ours, theirs, spec.name)
-    _require_close(outputs, expected, spec.name)
-
-
-def _require_close(outputs: Outputs, expected: Outputs, name: str) -> None:
-    ours, theirs = flatten_outputs(outputs), flatten_outputs(expected)
-    error = row_errors(ours, theirs).max() if ours.shape == theirs.shape else np.inf
-    if not error <= (limit := FP32.gate.logit_error):
-        raise WrongResultError(
-            f"The exported graph differs from the PyTorch model (logit error {error:.3g}; the "
-            f"limit is {limit:g}), so nothing was written. If the model is a modified {name}, "
-            "describe it with a vitforge.models config."
-        )
+    # For each output, every image's error and size. Only those are kept, as outputs may be large.
+    norms: dict[str, list[tuple[float, float]]] = {name: [] for name in spec.output_shapes}
+    for batch in np.split(images, [1, 3, 6]):
+        ours, theirs = run_session(session, batch), reference.run(batch)
+        for name, rows in norms.items():
+            pairs = zip(ours[name], theirs[name], strict=True)
+            rows += [(float(norm(x - wanted)), float(norm(wanted))) for x, wanted in pairs]
+    for name, rows in norms.items():
+        errors, sizes = np.array(rows).T
+        if not (error := relative_errors(errors, sizes).max()) <= FP32.gate.logit_error:
+            raise WrongResultError(
+                f"The exported graph's {name} differ from the PyTorch model's (error {error:.3g}; "
+                f"the limit is {FP32.gate.logit_error:g}), so nothing was written. A model must "
+                "give the same answer each time, whatever other images are in the batch. If it is "
+                f"a modified {spec.name}, describe it with a vitforge.models config."
+            )

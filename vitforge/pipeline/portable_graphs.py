@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from vitforge.bundle import Artifact, Draft
 from vitforge.bundle.probes import probe_images
+from vitforge.data.probes import PROBE_COUNT
 from vitforge.engines.onnxruntime.simulation import simulate
 from vitforge.outputs import flatten_outputs
 from vitforge.precisions import PRECISIONS
@@ -36,7 +37,8 @@ def add_graph(
         else read_probes(draft, "fp32").stride
     )
     with closing(simulate(draft, graph)) as runner:
-        logits = np.ascontiguousarray(flatten_outputs(runner.run(probe_images(draft)))[:, ::stride])
+        pairs = np.split(probe_images(draft), PROBE_COUNT // 2)  # outputs may be large
+        logits = np.concatenate([flatten_outputs(runner.run(x))[:, ::stride].copy() for x in pairs])
     tolerance = PRECISIONS[precision].tolerance_floor
     if precision != "fp32":
         error = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()

@@ -18,6 +18,7 @@ from vitforge.errors import EngineError
 from vitforge.outputs import Values, flatten_outputs
 
 LOAD_BATCHES = (1, 2)
+_FEWEST_TO_TELL_APART = 8
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,24 @@ class Probes:
             if not errors[probe] <= self.tolerance:
                 return f"row {row} has logit error {errors[probe]:.3g} (limit {self.tolerance:.3g})"
             # A model may answer all probes alike to within the tolerance, and hide mixed-up rows.
-            if errors.min() < errors[probe] / 4:
+            # Among a handful of values, another probe's may be the nearest by chance.
+            if errors.min() < errors[probe] / 4 and logits.shape[1] >= _FEWEST_TO_TELL_APART:
                 return f"row {row} holds another image's logits"
         return None
 
 
 def row_errors(logits: Values, expected: Values) -> Values:
-    scale = np.maximum(np.linalg.norm(expected, axis=-1), np.finfo(np.float32).tiny)
-    return np.linalg.norm(logits - expected, axis=-1) / scale
+    errors, sizes = (np.linalg.norm(x, axis=-1) for x in (logits - expected, expected))
+    return relative_errors(errors, sizes)
+
+
+def relative_errors(errors: Values, sizes: Values) -> Values:
+    """Each image's error over its output's size, or over half the usual size if that is more.
+
+    A model with one output may give nearly 0 for an image, beside which any rounding is large.
+    """
+    usual = np.sqrt(np.mean(np.square(sizes)))
+    return errors / sizes.clip(min=max(float(usual) / 2, float(np.finfo(np.float32).tiny)))
 
 
 def serving_batches(largest: int) -> list[int]:

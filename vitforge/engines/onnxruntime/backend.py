@@ -1,5 +1,7 @@
 """ONNX Runtime's entries in the table of backends."""
 
+from collections.abc import Iterable
+
 from vitforge import host
 from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.engines.backend import BuiltEngine, PortableBackend
@@ -22,7 +24,12 @@ class OnnxRuntimeCpu(PortableBackend):
         from vitforge.engines.onnxruntime.build import int8_engine
 
         data = read_graph(bundle, graph)
-        return BuiltEngine(int8_engine(data) if graph.precision == INT8.name else None, "onnx")
+        if graph.precision != INT8.name:
+            return BuiltEngine(None, "onnx")
+        if not (head_inputs := bundle.model.head_inputs):
+            return BuiltEngine(int8_engine(data), "onnx")
+        head = bundle.require("head", INT8.name)
+        return BuiltEngine(_with_cpu_head(data, head_inputs, bundle.read(head)), "onnx", (head,))
 
     def open(self, bundle: Bundle, engine: Artifact, gpu_index: int = 0) -> Runner:
         return open_on_cpu(bundle.read(engine), bundle.model)
@@ -43,3 +50,12 @@ class OnnxRuntimeCuda(PortableBackend):
 
     def open(self, bundle: Bundle, engine: Artifact, gpu_index: int = 0) -> Runner:
         return CudaRunner(bundle.read(engine), Gpu(gpu_index), bundle.model)
+
+
+def _with_cpu_head(graph: bytes, head_inputs: Iterable[str], head: bytes) -> bytes:
+    from vitforge import graphs
+    from vitforge.engines.head_graphs import joined, without_head
+    from vitforge.engines.onnxruntime.build import int8_engine
+
+    backbone = int8_engine(graphs.serialise(without_head(graphs.parse(graph), head_inputs)))
+    return graphs.serialise(joined(graphs.parse(backbone), graphs.parse(head)))

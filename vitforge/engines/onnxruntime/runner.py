@@ -56,9 +56,15 @@ def open_session(
 
 
 def run_session(session: Any, images: Pixels) -> Outputs:
+    return run_inputs(session, {INPUT: images})
+
+
+def run_inputs(session: Any, inputs: dict[str, Any]) -> Outputs:
+    """The graph is given those of `inputs` that it takes."""
+    inputs = {each.name: inputs[each.name] for each in session.get_inputs()}
     with _explained("run"):
         names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+        return dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def open_on_cpu(graph: bytes, model: ModelSpec, *, as_written: bool = False) -> StreamRunner:

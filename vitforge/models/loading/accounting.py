@@ -12,6 +12,7 @@ from torch import Tensor
 from vitforge.errors import InputError
 from vitforge.models.family import Tensors
 from vitforge.models.loading.layouts import Translation
+from vitforge.models.loading.user_script import HOW_TO
 
 log = logging.getLogger(__name__)
 
@@ -36,26 +37,33 @@ _LOSS = _words(r"loss|criterion")
 _AFTER_BACKBONE = _words(r"heads?|neck|fpn|decoder|classifier|fc")
 
 
-def account_for(found: Translation, used: Collection[str], output: str, is_live: bool) -> None:
-    """Refuse a checkpoint that computes more than the model whose tensors are `used`."""
-    if not is_live:  # a live module shows what it computes, and the export is checked against it
-        _refuse_gaps(found, output)
+def unused_tensors(found: Translation, used: Collection[str]) -> Tensors:
+    """All but those in `used`, by their stored names."""
     surplus = {found.stored_names.get(n, n): t for n, t in found.tensors.items() if n not in used}
-    unused = surplus | found.outside
+    return surplus | found.outside
+
+
+def without_records(tensors: Tensors, prefix: str) -> Tensors:
+    """`tensors` without what only training uses. `prefix` leads the model's names."""
+    return {n: t for n, t in tensors.items() if not _is_record(_own_part(n, prefix), t)}
+
+
+def account_for(found: Translation, used: Collection[str], output: str) -> None:
+    """Refuse a checkpoint that computes more than the model whose tensors are `used`."""
+    _refuse_gaps(found, output)
+    unused = unused_tensors(found, used)
     if any(name.startswith("map_norms.") for name in used):
         idle = [stored for name, stored in found.stored_names.items() if name.startswith("norm.")]
         if idle:
             log.info("Leaving out %s, which SwinBackbone never applies.", _listed(idle))
         unused = {name: tensor for name, tensor in unused.items() if name not in idle}
-    records = [n for n, t in unused.items() if _is_record(_own_part(n, found.prefix), t)]
-    if records:
-        holders = dict.fromkeys(_part(name, found.prefix) for name in records)
+    acting = without_records(unused, found.prefix)
+    if holders := dict.fromkeys(_part(n, found.prefix) for n in unused if n not in acting):
         log.info("Leaving out what only training uses: %s.", _listed(holders))
-        for name in records:
-            del unused[name]
+    unused = acting
 
     heads = []
-    if output == "pyramid" and not is_live:
+    if output == "pyramid":
         # Anything unknown inside the backbone's own parts changes the maps.
         head = found.family.model.head_name.partition(".")[0]
         body = [found.stored_names.get(n, "") for n in used if not n.startswith(head)]
@@ -64,9 +72,8 @@ def account_for(found: Translation, used: Collection[str], output: str, is_live:
     if others := [name for name in unused if name not in heads]:
         raise InputError(
             f"The {found.family.name} model has no place for {_listed(others)}, and leaving "
-            "tensors out could change its answers. vitforge exports a backbone with at most one "
-            "linear head. Give that part alone, as a module or a saved state_dict(), and apply "
-            "other layers yourself. For a normalisation, give --mean and --std."
+            "tensors out could change its answers. Weights alone show a backbone and at most one "
+            f"linear layer after it; anything more needs the model's code. {HOW_TO}"
         )
     if heads:
         log.warning("The pyramid is the backbone's alone. It leaves out %s.", _listed(heads))
@@ -81,13 +88,18 @@ def _refuse_gaps(found: Translation, output: str) -> None:
         name = found.prefix.rstrip(".")
     elif found.head_position and output == "logits":
         name = found.stored_names[f"{found.family.model.head_name}.weight"]
+        if found.head_position == 1:
+            log.warning(
+                "Taking the layer before %s, which has no weights, for a dropout. If it is an "
+                "activation, give script.py:function as MODEL. --expect checks which it is.",
+                name,
+            )
+            return
     else:
         return
     raise InputError(
         f"{name} is numbered as if layers came before it, and a state dict does not show whether "
-        "those are dropouts or change the answer, as an activation does. Give the module itself "
-        "to vitforge.export or vitforge.deploy, which check it. If they are only dropouts, you "
-        "may instead renumber it to 0."
+        f"those are dropouts or change the answer, as an activation does. {HOW_TO}"
     )
 
 

@@ -14,16 +14,19 @@ from vitforge.options import ExportOptions
 
 log = logging.getLogger(__name__)
 
+_LIBRARY_FIELDS = ("id2label", "label_names")
 _REMEDY = "Give one name an output, in order, with --classes."
 
 
-def choose_classes(count: int, metadata: Metadata, options: ExportOptions) -> Classes:
+def choose_classes(
+    count: int, metadata: Metadata, options: ExportOptions, is_live: bool = False
+) -> Classes:
     if isinstance(options.classes, str | os.PathLike):
         return read_classes(Path(options.classes), count)
     if options.classes is not None and len(options.classes):
         names = in_output_order(options.classes, "`classes`")
     else:
-        names = _stored(metadata)
+        names = _stored(metadata, count if is_live else None)
     if names and len(names) != count:
         raise InputError(
             f"There are {len(names):,} class names, but the model has {count:,} outputs. {_REMEDY}"
@@ -74,12 +77,15 @@ def _by_index(mapping: Mapping[Any, Any], where: str) -> list[Any]:
     )
 
 
-def _stored(metadata: Metadata) -> tuple[str, ...]:
+def _stored(metadata: Metadata, live_count: int | None) -> tuple[str, ...]:
+    """A library keeps its old names when a live model's head is replaced, so those must fit."""
     found = {}
     for field, stated in metadata.class_names.items():
         if isinstance(stated, list | tuple) and not stated:
             continue
         names = in_output_order(stated, f"The checkpoint's `{field}`")
+        if field in _LIBRARY_FIELDS and live_count not in (None, len(names)):
+            continue
         if any(name != f"LABEL_{index}" for index, name in enumerate(names)):  # placeholders
             found[names] = field
     if len(found) > 1:

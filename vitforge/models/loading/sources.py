@@ -1,16 +1,17 @@
 """Turn the user's MODEL argument into a loaded model and the ModelSpec for its bundle."""
 
-import logging
+import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from vitforge import graphs
 from vitforge.bundle import ModelSpec
 from vitforge.data.classes import Classes
 from vitforge.errors import InputError
@@ -23,35 +24,42 @@ from vitforge.models.catalogue import (
     name_of,
     parse_architecture,
 )
-from vitforge.models.family import Family
+from vitforge.models.heads.splitting import Split, split_module
 from vitforge.models.loading import layouts, weights
-from vitforge.models.loading.accounting import account_for
 from vitforge.models.loading.checkpoints import Checkpoint
 from vitforge.models.loading.class_names import choose_classes
+from vitforge.models.loading.dense_models import build_module, has_own_head
 from vitforge.models.loading.folders import read_hub, read_local
+from vitforge.models.loading.meaning import choose_task, class_count, stated_task
 from vitforge.models.loading.metadata import Metadata, read_metadata
-from vitforge.models.loading.modules import as_backbone, read_module
+from vitforge.models.loading.modules import read_module, unwrapped
 from vitforge.models.loading.recipes import choose_preprocess
+from vitforge.models.loading.stored import from_weights
+from vitforge.models.loading.user_script import is_script, run_script
 from vitforge.models.pixels import output_shapes
+from vitforge.models.stem import with_three_channels
 from vitforge.names import OUTPUT
 from vitforge.options import ExportOptions
-
-log = logging.getLogger(__name__)
 
 ModelInput = str | os.PathLike[str] | nn.Module
 
 
+# The outputs of a default batch take at most this much memory.
+_BATCH_OUTPUT_BYTES = 512 << 20
+_IGNORE_INDEX = 255
+
+
 @dataclass(frozen=True)
 class Source:
-    """`live` is the user's own module, if that is what was given.
+    """`model` is the backbone, with its head if that is one linear layer. Another is in `head`.
 
-    `reference` is the live module, where it can give what the bundle outputs.
+    `reference` is the user's own module, if one was given and it gives what the bundle outputs.
     """
 
     model: Model
     spec: ModelSpec
-    live: nn.Module | None
-    reference: nn.Module | None
+    reference: nn.Module | None = None
+    head: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -61,84 +69,101 @@ class Loaded:
     checkpoint: Checkpoint
     live: nn.Module | None = None
     transform: Callable[[Any], Any] | None = None
+    # Exporting a head takes seconds, and a model may be resolved with several sets of options.
+    splits: dict[Any, Split] = field(default_factory=dict)
 
 
 def read_model(given: ModelInput, options: ExportOptions) -> Loaded:
-    return Loaded(_read(given, options), given if isinstance(given, nn.Module) else None)
+    transform = None
+    if not isinstance(given, nn.Module) and is_script(os.fspath(given)):
+        given, transform = run_script(os.fspath(given))
+    if isinstance(given, nn.Module):
+        live = unwrapped(given)
+        return Loaded(read_module(live), live, transform)
+    checkpoint = _read(given, options)
+    if has_own_head(checkpoint.config):
+        path = Path(given)
+        live = build_module(str(path.parent if path.is_file() else given), checkpoint.config)
+        return Loaded(replace(checkpoint, tensors=live.state_dict()), live)
+    return Loaded(checkpoint)
 
 
 def resolve(given: ModelInput | Loaded, options: ExportOptions) -> Source:
     loaded = given if isinstance(given, Loaded) else read_model(given, options)
-    checkpoint, live = loaded.checkpoint, loaded.live
     options = replace(options, transform=options.transform or loaded.transform)
-    found = layouts.translate(checkpoint.tensors)
-    metadata = read_metadata(checkpoint)
+    found = layouts.translate(loaded.checkpoint.tensors)
+    metadata = read_metadata(loaded.checkpoint)
     # Old timm shares Microsoft's names, but not its preprocessing or padding.
     origin = "timm" if metadata.library == "timm" else found.layout.origin
-    config = _architecture(checkpoint, found.tensors, found.family, origin, metadata, options)
-    used = weights.names_held(found.tensors, config)
-    account_for(found, used, options.output, is_live=live is not None)
-    model = weights.fill({n: t for n, t in found.tensors.items() if n in used}, config)
-    if metadata.takes_bgr:
-        model.swap_red_and_blue_()
-    _require_output(model, metadata, "embedding" if options.task else options.output)
-    preprocess = choose_preprocess(origin, config, metadata, options)
+    config = _architecture(loaded.checkpoint, found, origin, metadata, options)
+    task = stated_task(options.task, metadata) if options.output == OUTPUT else None
+    if loaded.live is None:
+        split = from_weights(found, config, metadata, options.output)
+    else:
+        needs_main_output = task not in (None, "tensors") or options.output != OUTPUT
+        key = (config, options.output, needs_main_output)
+        if key not in loaded.splits:
+            loaded.splits[key] = split_module(loaded.live, found, *key)
+        split = loaded.splits[key]
+    if split.channels == 1:
+        metadata = replace(metadata, recipe=metadata.recipe | {"channels": "grey"})
 
-    has_classes = options.output == OUTPUT
-    classes = choose_classes(model.num_classes, metadata, options) if has_classes else Classes(())
+    model, head = split.model, split.head
+    shapes = split.shapes or output_shapes(model, options.output)
+    last_operator = head.last_operator(OUTPUT) if head and OUTPUT in shapes else ""
+    classes = Classes(())
+    if options.output == OUTPUT:
+        task = choose_task(task, shapes, last_operator)
+        if count := class_count(task, shapes):
+            classes = choose_classes(count, metadata, options, is_live=loaded.live is not None)
+    preprocess = choose_preprocess(origin, config, metadata, options)
+    image_bytes = 4 * sum(map(math.prod, shapes.values()))
+    largest = min(options.max_batch_for(config.size), max(1, _BATCH_OUTPUT_BYTES // image_bytes))
+    has_probabilities = task not in (None, "regression", "tensors") and last_operator in (
+        "Softmax",
+        "Sigmoid",
+    )
     spec = ModelSpec(
         name=name_of(model.config),
         architecture=describe(replace(model.config, drop_path_rate=0.0)),
         preprocess=preprocess,
         classes=classes,
-        max_batch=options.max_batch_for(config.size),
+        max_batch=options.max_batch or largest,
         random_weights=options.random_weights,
         input=options.input,
         output=options.output,
-        output_shapes=output_shapes(model, options.output),
-        task=None if options.task == "classification" else options.task,
+        output_shapes=shapes,
+        task=None if task == "classification" else task,
+        head_inputs=head.inputs if head else None,
+        gives_probabilities=has_probabilities or None,
     )
-    backbone = None if live is None else as_backbone(live, model)
-    return Source(model, spec, live, live if has_classes else backbone)
+    if task == "segmentation":
+        spec = _with_mask_numbering(spec, loaded.checkpoint, options)
+    elif options.ignore_index is not None or options.reduce_labels is not None:
+        raise InputError("--ignore-index and --reduce-labels go with --task segmentation.")
+    return Source(model, spec, split.reference, graphs.serialise(head.graph) if head else None)
 
 
-def _require_output(model: Model, metadata: Metadata, output: str) -> None:
-    """Refuse an output that these weights do not have, or that would mean something else."""
-    if output == "pyramid":
-        if 0 < len(metadata.out_indices) < len(model.config.depths):
-            log.warning(
-                "The backbone's out_indices are %s, but the pyramid has every stage's map. "
-                "Pick yours by their strides.",
-                list(metadata.out_indices),
-            )
-        return
-    if not model.has_embedding:
+def _with_mask_numbering(
+    spec: ModelSpec, checkpoint: Checkpoint, options: ExportOptions
+) -> ModelSpec:
+    count, ignore, reduces = len(spec.classes.names), options.ignore_index, options.reduce_labels
+    if ignore is None:
+        config, usual = checkpoint.config, _IGNORE_INDEX if count <= _IGNORE_INDEX else 2**16 - 1
+        stated = config.get("loss_ignore_index", config.get("semantic_loss_ignore_index", usual))
+        ignore = stated if count <= stated < 2**16 else usual
+    if not count <= ignore < 2**16:
         raise InputError(
-            "These weights are a backbone for feature maps, with no trained final norm "
-            "(norm.weight) to pool after. Use --output pyramid."
+            f"The ignore index is {ignore}, but it must be no class's index, and fit a PNG. "
+            f"Use {count} to 65535. If 0 is unlabelled in your masks, use --reduce-labels."
         )
-    if metadata.pooling:
-        raise InputError(
-            f"The model's head pools by {metadata.pooling!r}, and only mean pooling is supported. "
-            "--output pyramid gives the maps before the pooling."
-        )
-    if output != OUTPUT:
-        return
-    if metadata.head:
-        raise InputError(
-            f"The model has a {metadata.head} head, and vitforge's softmax and top-1 are right "
-            "only for a linear, single-label one. --output embedding gives what the head reads."
-        )
-    if model.num_classes < 2:
-        raise InputError(
-            f"The head ({model.head_name}.weight) is missing or has one output, so there is no "
-            "top-1. For a backbone, use --output embedding or --output pyramid."
-        )
+    if reduces is None:
+        processor = checkpoint.processor
+        reduces = bool(processor.get("do_reduce_labels") or processor.get("reduce_labels"))
+    return replace(spec, ignore_index=ignore, reduce_labels=reduces)
 
 
-def _read(given: ModelInput, options: ExportOptions) -> Checkpoint:
-    if isinstance(given, nn.Module):
-        return read_module(given)
+def _read(given: str | os.PathLike[str], options: ExportOptions) -> Checkpoint:
     text = os.fspath(given)
     # A built-in name wins over a folder, since `deploy swin_tiny -o swin_tiny` makes such a folder.
     variant = CATALOGUE.get(text) if isinstance(given, str) else None
@@ -160,20 +185,20 @@ def _read(given: ModelInput, options: ExportOptions) -> Checkpoint:
     if re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", text) and not Path(text).parent.is_dir():
         return read_hub(text)
     raise InputError(
-        f"{text!r} is not a file, a folder, a Hugging Face id or a built-in model. "
-        f"The built-in ones are {', '.join(CATALOGUE)}."
+        f"{text!r} is not a file, a folder, script.py:function, a Hugging Face id or a built-in "
+        f"model. The built-in ones are {', '.join(CATALOGUE)}."
     )
 
 
 def _architecture(
     checkpoint: Checkpoint,
-    tensors: dict[str, Tensor],
-    family: Family,
+    found: layouts.Translation,
     origin: str,
     metadata: Metadata,
     options: ExportOptions,
 ) -> ModelConfig:
     size, changes = options.size or metadata.recipe.get("size"), metadata.changes
+    tensors, family = with_three_channels(found.tensors), found.family
     config: ModelConfig
     if options.arch:
         config = find_variant(options.arch).config
@@ -186,7 +211,7 @@ def _architecture(
         config = find_variant(metadata.arch or weights.recognise(tensors, family)).config
     if not checkpoint.architecture:
         config = config.as_in_library(origin)
-    if unknown := changes.keys() - {field.name for field in fields(config)}:
+    if unknown := changes.keys() - {each.name for each in fields(config)}:
         raise InputError(
             f"The model was created with {', '.join(sorted(unknown))}, which vitforge cannot "
             "follow. If that leaves it a built-in model, say which with --arch."

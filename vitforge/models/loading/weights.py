@@ -34,6 +34,13 @@ def names_held(tensors: dict[str, Tensor], config: ModelConfig) -> set[str]:
     return set(_meta_model(tensors, config)[0].state_dict())
 
 
+def embedding_width(config: ModelConfig) -> int:
+    with torch.device("meta"):
+        head = family_of(config).model(replace(config, num_classes=1)).get_classifier()
+    assert isinstance(head, torch.nn.Linear)
+    return head.in_features
+
+
 def recognise(tensors: dict[str, Tensor], family: Family) -> str:
     """The one variant with these tensors' shapes, where shapes do not give the whole config."""
     distances, faults = {}, {}

@@ -32,11 +32,20 @@ class FusedCpu(PortableBackend):
         from vitforge.engines.fused.sources import program_for, sources_of
 
         precision = str(graph.precision)
-        data = serialise_program(program_for(bundle, precision, on_gpu=False))
-        return BuiltEngine(data, "safetensors", sources_of(bundle, precision))
+        program, sources = (
+            program_for(bundle, precision, on_gpu=False),
+            sources_of(bundle, precision),
+        )
+        if not bundle.model.head_inputs:
+            return BuiltEngine(serialise_program(program), "safetensors", sources)
+        head = bundle.require("head", precision)
+        data = serialise_program(program, bundle.read(head))
+        return BuiltEngine(data, "safetensors", (*sources, head))
 
     def open(self, bundle: Bundle, engine: Artifact, gpu_index: int = 0) -> Runner:
         from vitforge.engines.fused.cpu.runner import open_program
-        from vitforge.engines.fused.program_file import parse_program
+        from vitforge.engines.fused.program_file import head_in, parse_program
 
-        return open_program(parse_program(bundle.read(engine), bundle.model), bundle.model)
+        data, model = bundle.read(engine), bundle.model
+        program = parse_program(data, model)
+        return open_program(program, model, head_in(data) if model.head_inputs else None)

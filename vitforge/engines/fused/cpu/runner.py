@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from vitforge import host
 from vitforge.bundle import ModelSpec
+from vitforge.engines import streams
 from vitforge.engines.fused.cpu.helpers import Helpers
 from vitforge.engines.fused.cpu.kernels.interpreter import (
     FRAME_BYTES,
@@ -22,18 +23,24 @@ from vitforge.engines.fused.cpu.packing import Packer
 from vitforge.engines.fused.cpu.planning import Plan
 from vitforge.engines.fused.cpu.schedule import Schedule
 from vitforge.engines.fused.program import Program
+from vitforge.engines.onnxruntime.head import with_head
 from vitforge.engines.streams import StreamRunner
 from vitforge.outputs import Outputs, empty_outputs
 
 
-def open_program(program: Program, model: ModelSpec) -> StreamRunner:
-    """Compiles and plans now, so that no request waits for either."""
+def open_program(program: Program, model: ModelSpec, head: bytes | None = None) -> StreamRunner:
+    """Compiles and plans now, so that no request waits for either.
+
+    `head` is the graph of the model's own head, which ONNX Runtime runs on the program's maps.
+    """
     require_supported(program)
-    packer, names = Packer(), list(model.output_shapes)
-    sessions = {
+    packer, names = Packer(), list(model.backbone_shapes)
+    sessions: dict[int, streams.Session] = {
         threads: Session(program, packer, threads, names, model.input_dtype)
         for threads in {1, host.core_count()}
     }
+    if head:
+        sessions = {threads: with_head(run, head, threads) for threads, run in sessions.items()}
     return StreamRunner(sessions.__getitem__, model)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vitforge.errors import InputError
 from vitforge.models.loading.checkpoints import Checkpoint
+from vitforge.models.loading.dense_models import backbone_config, has_own_head, is_semantic
 from vitforge.models.loading.metadata.openmmlab import read_openmmlab
 from vitforge.models.loading.metadata.record import Metadata, section
 from vitforge.models.loading.metadata.scripts import read_microsoft, read_own_script
@@ -31,6 +32,8 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
 
 def _read_library(checkpoint: Checkpoint) -> Metadata:
     config, trainer = checkpoint.config, checkpoint.trainer
+    if has_own_head(config):
+        return _read_dense_model(checkpoint)
     if "architecture" in config:  # transformers' TimmWrapper writes timm's fields too
         return read_timm_config(config, checkpoint.processor)
     if "model_type" in config:
@@ -40,3 +43,11 @@ def _read_library(checkpoint: Checkpoint) -> Metadata:
     if meta := section(trainer, "meta"):
         return read_openmmlab(meta)
     return read_microsoft(section(trainer, "config"))
+
+
+def _read_dense_model(checkpoint: Checkpoint) -> Metadata:
+    """Its backbone's config gives the architecture. The classes are its own."""
+    config = checkpoint.config
+    inner = backbone_config(config) | {"id2label": config.get("id2label")}
+    metadata = _read_library(replace(checkpoint, config=inner))
+    return replace(metadata, head="segmentation" if is_semantic(config) else None)

@@ -1,6 +1,8 @@
 """Export a model from Python, stage by stage, and classify a picture with the result.
 
-python examples/export_model.py MODEL BUNDLE IMAGE_FOLDER
+python examples/export_model.py MODEL BUNDLE IMAGE_FOLDER [PREPROCESS]
+
+PREPROCESS, such as timm or squash, is needed unless the checkpoint states its preprocessing.
 """
 
 import sys
@@ -11,8 +13,9 @@ from vitforge import pipeline
 from vitforge.data.folders import find_images
 
 
-def main(model: str, bundle: str, images: str) -> int:
-    pipeline.export(model, bundle)  # fp32.onnx and fp16.onnx, checked against PyTorch
+def main(model: str, bundle: str, images: str, preprocess: str | None = None) -> int:
+    # fp32.onnx and fp16.onnx, checked against PyTorch
+    pipeline.export(model, bundle, preprocess=preprocess)
     pipeline.build(bundle)
     result = pipeline.parity(bundle, images)
     for report in result.reports:
@@ -26,6 +29,6 @@ def main(model: str, bundle: str, images: str) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
+    if len(sys.argv) not in (4, 5):
         sys.exit(__doc__)
     sys.exit(main(*sys.argv[1:]))

@@ -25,7 +25,9 @@ def python(*arguments):
 
 def test_export_example(tmp_path, images):
     save_checkpoint(small_swin(), tmp_path / "m.safetensors")
-    said = python("examples/export_model.py", tmp_path / "m.safetensors", tmp_path / "b", images)
+    said = python(
+        "examples/export_model.py", tmp_path / "m.safetensors", tmp_path / "b", images, "timm"
+    )
     assert "fp32: pass" in said
 
 

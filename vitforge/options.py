@@ -23,15 +23,36 @@ API_KEY_VARIABLE = "VITFORGE_API_KEY"
 LabelValues = Literal["names", "indices"]
 FolderOrder = Literal["sorted", "natural"]
 
+RecipeName = Literal["timm", "torchvision", "microsoft", "squash", "letterbox"]
+Resizer = Literal["pillow", "opencv", "torchvision-v1", "torchvision-v2"]
+Channels = Literal["rgb", "bgr", "grey"]
+Rounding = Literal["torchvision", "albumentations", "pillow", "timm", "mmcv", "truncate"]
+CropOffset = Literal["round", "floor"]
+Placement = Literal["floor", "round", "corner", "equal"]
+GreyFormula = Literal["pillow", "opencv", "torchvision"]
+
+# The keywords that state a recipe: those that move pixels, and those that colour them.
+GEOMETRY_OPTIONS = (
+    *("preprocess", "resize", "crop", "interpolation", "resizer", "antialias"),
+    *("rounding", "crop_offset", "placement", "fill", "pad_first"),
+)
+COLOUR_OPTIONS = ("mean", "std", "channels", "grey_formula", "grey_last")
+RECIPE_OPTIONS = (*GEOMETRY_OPTIONS, *COLOUR_OPTIONS)
+
 
 @dataclass(frozen=True)
 class ExportOptions:
     """Keywords of `export` and `deploy`. Where one is None, the weights' metadata decides.
 
-    `size` is the engine's (height, width). The picture is first resized so that its short side is
-    `resize` pixels, or so that the crop keeps the fraction `crop` of it. `classes` is a file of
-    names, or the names. `max_batch` is the most images an engine takes at once; more are split.
-    `bit_depth` and `background` settle how images are decoded: see Preprocess.
+    `size` is the engine's (height, width). `classes` is a file of names, or the names. `max_batch`
+    is the most images an engine takes at once; more are split.
+
+    `preprocess` names a recipe, which the options after it adjust: Preprocess describes them. The
+    picture is first resized so that its short side is `resize` pixels, or so that the crop keeps
+    the fraction `crop` of it. Instead, the recipe can be found from `transform`, which takes a PIL
+    image to the model's input, or from `expect`, a file of the model's outputs for named images.
+    Those images are sought in `expect_folders`, and then beside the file.
+
     `ignore_index` and `reduce_labels` say how segmentation masks are numbered: see ModelSpec.
     """
 
@@ -43,31 +64,62 @@ class ExportOptions:
     random_weights: bool = False
     arch: str | None = None
     classes: str | os.PathLike[str] | Sequence[str] | Mapping[Any, Any] | None = None
-    resize: int | None = None
+    preprocess: RecipeName | None = None
+    resize: int | tuple[int, int] | None = None
     crop: float | None = None
     interpolation: str | None = None
-    mean: tuple[float, float, float] | None = None
-    std: tuple[float, float, float] | None = None
+    resizer: Resizer | None = None
+    antialias: bool | None = None
+    rounding: Rounding | None = None
+    crop_offset: CropOffset | None = None
+    placement: Placement | None = None
+    fill: str | int | tuple[int, int, int] | None = None
+    pad_first: bool | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    channels: Channels | None = None
+    grey_formula: GreyFormula | None = None
+    grey_last: bool | None = None
     bit_depth: int | None = None
     background: str | None = None
     ignore_index: int | None = None
     reduce_labels: bool | None = None
     transform: Callable[[Any], Any] | None = None
+    expect: str | os.PathLike[str] | None = None
+    expect_folders: Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
         if self.max_batch is not None and not 1 <= self.max_batch <= MAX_BATCH_LIMIT:
             raise InputError(f"The maximum batch is 1 to {MAX_BATCH_LIMIT}, not {self.max_batch}.")
-        for given, kind in ((self.input, Input), (self.output, Output), (self.task, TaskName)):
+        for given, kind in (
+            *((self.input, Input), (self.output, Output), (self.task, TaskName)),
+            *((self.preprocess, RecipeName), (self.resizer, Resizer), (self.channels, Channels)),
+            *((self.rounding, Rounding), (self.crop_offset, CropOffset)),
+            *((self.placement, Placement), (self.grey_formula, GreyFormula)),
+        ):
             if given is not None and given not in get_args(kind):
                 raise InputError(f"{given!r} is not one of {', '.join(get_args(kind))}.")
         if self.task and self.output != "logits":
             raise InputError(f"--task says what logits mean, and the {self.output} has none.")
         if self.resize is not None and self.crop is not None:
             raise InputError("--resize and --crop are two ways to say one thing. Give one of them.")
-        for name, length in (("size", 2), ("mean", 3), ("std", 3)):
+        for name, lengths in (("size", [2]), ("resize", [2]), ("mean", [1, 3]), ("std", [1, 3])):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Sequence) and len(value) == length):
-                raise InputError(f"{name} takes {length} numbers, not {value!r}.")
+            if value is None or (name != "size" and isinstance(value, int | float)):
+                continue
+            if isinstance(value, str) or not (
+                isinstance(value, Sequence) and len(value) in lengths
+            ):
+                one = "" if name == "size" else " (or one)"
+                raise InputError(f"{name} takes {lengths[-1]} numbers{one}, not {value!r}.")
+        if self.transform is not None and not callable(self.transform):
+            raise InputError(f"transform takes a function of a PIL image, not {self.transform!r}.")
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The options that were given about the recipe, by keyword."""
+        values = {name: getattr(self, name) for name in RECIPE_OPTIONS}
+        return {name: value for name, value in values.items() if value is not None}
 
     def max_batch_for(self, size: tuple[int, int]) -> int:
         """By default, as many pixels as MAX_BATCH images of 384 px, so that engines fit a GPU."""

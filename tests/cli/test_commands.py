@@ -26,7 +26,7 @@ def run(capsys):
 def test_each_stage_in_turn(run, tmp_path, calibration_images, images):
     save_checkpoint(small_swin(), model := tmp_path / "model.safetensors")
     bundle = tmp_path / "bundle"
-    assert run("export", model, "-o", bundle, "--max-batch", 4)[0] == 0
+    assert run("export", model, "-o", bundle, "--max-batch", 4, "--preprocess", "timm")[0] == 0
     assert run("calibrate", bundle, "--images", calibration_images)[0] == 0
     assert run("build", bundle, "--device", "cpu")[0] == 0
 

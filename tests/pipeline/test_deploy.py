@@ -57,7 +57,9 @@ class TestReuse:
         def deploy(**options):
             save_checkpoint(self.model, tmp_path / "m.safetensors")
             where = {"images": self.images, "eval": images, "device": "cpu", "max_batch": 4}
-            vitforge.deploy(tmp_path / "m.safetensors", self.bundle, **where, **options)
+            vitforge.deploy(
+                tmp_path / "m.safetensors", self.bundle, preprocess="timm", **where, **options
+            )
             return hashes(self.bundle)
 
         self.before = deploy()
@@ -135,10 +137,10 @@ def test_live_module_is_left_as_it_was(tmp_path):
 
 def test_modified_timm_model_is_caught_not_exported(tmp_path):
     model = scramble(timm.create_model("pvt_v2_b0", num_classes=5))
-    pipeline.export(model, tmp_path / "plain", size=(64, 64))
+    pipeline.export(model, tmp_path / "plain", size=(64, 64), preprocess="timm")
     model.stages[1].blocks[0].mlp.act = torch.nn.ReLU()
     with pytest.raises(WrongResultError, match="differs from the PyTorch model"):
-        pipeline.export(model, tmp_path / "modified", size=(64, 64))
+        pipeline.export(model, tmp_path / "modified", size=(64, 64), preprocess="timm")
     assert not (tmp_path / "modified").exists()
 
 

@@ -59,7 +59,7 @@ def test_headless_model_gives_its_embedding_but_no_logits(tmp_path, name):
     )
     with pytest.raises(InputError, match="--output embedding"):
         pipeline.export(model, tmp_path / "b")
-    pipeline.export(model, tmp_path / "b", output="embedding", size=(232, 264))
+    pipeline.export(model, tmp_path / "b", output="embedding", size=(232, 264), preprocess="timm")
     classifier = vitforge.load(tmp_path / "b")
     assert relative_error(classifier.features(pixels), torch_logits(model, pixels)) < 1e-5
     with pytest.raises(InputError, match="features"):

@@ -34,7 +34,12 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def deploy(checkpoint, calibration_images, images, tmp_path):
     def run(**options):
-        where = {"images": calibration_images, "eval": images, "device": "cpu"}
+        where = {
+            "images": calibration_images,
+            "eval": images,
+            "device": "cpu",
+            "preprocess": "timm",
+        }
         vitforge.deploy(checkpoint, tmp_path / "b", **where | options)
         return open_bundle(tmp_path / "b").manifest
 
@@ -49,7 +54,7 @@ def test_settings_that_are_left_out_stay(deploy, checkpoint, tmp_path, caplog, f
         del stored["settings"]
         file.write_text(json.dumps(stored | {"format_version": 1}))
     pipeline.export(checkpoint, tmp_path / "b")
-    after = deploy()
+    after = deploy(preprocess=None)
     assert len(before.verdicts) == 2 and replace(after, settings=before.settings) == before
     assert "voids" not in caplog.text
 
@@ -181,6 +186,7 @@ def test_label_and_decoding_options_reach_the_images(checkpoint, tmp_path, capsy
     deploy = [
         "deploy",
         str(checkpoint),
+        "--preprocess=timm",
         "-o",
         str(tmp_path / "b"),
         "--eval",

@@ -14,7 +14,9 @@ from vitforge.models import save_checkpoint
 
 def test_every_damaged_file_is_mended(every_cpu_backend, no_gpu, calibration_images, tmp_path):
     save_checkpoint(small_swin(depths=(1,), heads=(1,)), model := tmp_path / "m.safetensors")
-    pipeline.export(model, whole := tmp_path / "whole", mean=(0.1, 0.2, 0.3), max_batch=2)
+    pipeline.export(
+        model, whole := tmp_path / "whole", mean=(0.1, 0.2, 0.3), max_batch=2, preprocess="timm"
+    )
     pipeline.calibrate(whole, calibration_images, max_logit_error=0.5)
     pipeline.build(whole, device="cpu")
     before = open_bundle(whole).manifest

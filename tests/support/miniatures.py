@@ -33,14 +33,20 @@ def scramble(model, seed=0):
     return model.eval()
 
 
+def with_recipe(model):
+    """State timm's recipe on the module, as a training script's settings would."""
+    model.hparams = {"crop_pct": 0.9, "interpolation": "bicubic", "mean": MEAN, "std": STD}
+    return model
+
+
 def small_swin(size=SIZE, seed=0, **changes):
     fields = {"width": 32, "depths": (2, 2), "heads": (2, 4), "num_classes": CLASSES} | changes
-    return scramble(Swin(SwinConfig(size=size, **fields)), seed)
+    return with_recipe(scramble(Swin(SwinConfig(size=size, **fields)), seed))
 
 
 def small_epvt(size=SIZE, seed=0, **changes):
     fields = {"widths": (16, 32), "depths": (1, 2), "heads": (1, 2), "num_classes": CLASSES}
-    return scramble(Epvt(EpvtConfig(size=size, **fields | changes)), seed)
+    return with_recipe(scramble(Epvt(EpvtConfig(size=size, **fields | changes)), seed))
 
 
 FAMILIES = {"swin": small_swin, "epvt": small_epvt}

@@ -1,8 +1,9 @@
 """The command line's grammar. An option that is not given is left to the function's default."""
 
+import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Iterable, Iterator, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from vitforge import __version__
 from vitforge import options as defaults
@@ -10,6 +11,20 @@ from vitforge.names import Input, Output, TaskName
 from vitforge.precisions import CALIBRATED, DEFAULT_CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS
 
 _MODEL = "a built-in name such as swin_tiny, a Hugging Face id, or a checkpoint file or folder"
+
+
+_STATISTICS = ("--mean", "--std")
+
+
+class _Parser(ArgumentParser):
+    """Lets one number stand for three. With nargs="+", --mean would swallow a MODEL after it."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        for at in reversed(range(len(words) - 1)):
+            if words[at] in _STATISTICS and not any(map(_is_number, words[at + 2 : at + 3])):
+                words[at + 1 : at + 2] *= 3
+        return super().parse_known_args(words, namespace)
 
 
 class _BackendNames:
@@ -22,7 +37,7 @@ class _BackendNames:
 
 
 def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="vitforge",
         description="Turn a Swin or EPVT classifier into fast engines that are proven to match it.",
         epilog="Exit status: 0 done or passed, 1 failed, 2 bad input or missing dependency, "
@@ -163,11 +178,45 @@ def _export_options(parser: ArgumentParser) -> None:
     add("--random-weights", action="store_true", help="try a built-in model untrained")
     add("--arch", metavar="NAME", help="the built-in model that the checkpoint is")
     add("--classes", metavar="FILE", help="class names, one a line or as JSON")
-    add("--resize", type=int, metavar="PIXELS", help="the short side before cropping")
+    _recipe_options(parser)
+
+
+def _recipe_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "preprocessing (needed unless the weights state it)"
+    ).add_argument
+    add("--preprocess", choices=get_args(defaults.RecipeName), help="a recipe, which these adjust")
+    add("--resize", type=_resize, metavar="PIXELS", help="the short side before cropping, or HxW")
     add("--crop", type=float, metavar="FRACTION", help="or the part of it that the crop keeps")
-    add("--interpolation", metavar="NAME", help="bicubic, bilinear, ...")
-    for statistic in ("--mean", "--std"):
-        add(statistic, nargs=3, type=float, metavar=("R", "G", "B"), help="on the 0..1 scale")
+    add("--interpolation", metavar="NAME", help="the resizing filter, such as bilinear or bicubic")
+    add("--resizer", choices=get_args(defaults.Resizer), help="whose resizing (default: pillow)")
+    add(
+        "--channels",
+        choices=get_args(defaults.Channels),
+        help="what the model takes (default: rgb)",
+    )
+    for statistic in _STATISTICS:
+        add(
+            statistic,
+            nargs=3,
+            type=float,
+            metavar="X",
+            help="on the 0..1 scale, in the channels' order; one number serves all three",
+        )
+    add("--fill", metavar="COLOUR", help="a letterbox's padding: 114, white, reflect or edge")
+    for flag, kind, meaning in (
+        ("--placement", defaults.Placement, "how a letterbox's padding is shared between sides"),
+        ("--crop-offset", defaults.CropOffset, "how a crop halves an odd margin"),
+        ("--rounding", defaults.Rounding, "whose arithmetic keeps the aspect ratio"),
+        ("--grey-formula", defaults.GreyFormula, "whose grey (default: the resizer's)"),
+    ):
+        add(flag, choices=get_args(kind), help=meaning)
+    for flag, meaning in (
+        ("--pad-first", "pad a letterbox before resizing it"),
+        ("--grey-last", "make the picture grey after resizing it"),
+        ("--antialias", "as given to torchvision, when it resizes tensors"),
+    ):
+        add(flag, action=BooleanOptionalAction, help=meaning)
     add("--bit-depth", type=int, metavar="BITS", help="the bits that 16-bit images use, such as 12")
     add("--background", metavar="COLOUR", help="the colour under transparency, or `stored`")
 
@@ -253,3 +302,19 @@ def _sizes(text: str) -> list[int]:
         return [int(size) for size in text.split(",")]
     except ValueError as error:
         raise ArgumentTypeError(f"{text!r} is not a list of numbers such as 1,8,64") from error
+
+
+def _resize(text: str) -> int | tuple[int, int]:
+    rows, by, columns = text.partition("x")
+    try:
+        return (int(rows), int(columns)) if by else int(rows)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r} is not a size such as 256 or 256x320") from error
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

@@ -25,6 +25,7 @@ class DecodePool:
     def __init__(
         self, preprocess: Preprocess, readers: int = 0, max_pixels: int = MAX_PIXELS
     ) -> None:
+        preprocess.require_libraries()
         cores = host.core_count()
         self.threads = max(readers, cores)
         self._preprocess, self._max_pixels = preprocess, max_pixels

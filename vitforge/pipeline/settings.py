@@ -9,7 +9,7 @@ import numpy as np
 
 from vitforge.bundle import Bundle, Draft
 from vitforge.errors import InputError
-from vitforge.options import ExportOptions
+from vitforge.options import GEOMETRY_OPTIONS, ExportOptions
 
 if TYPE_CHECKING:
     from vitforge.models.loading.sources import ModelInput, Source
@@ -20,8 +20,10 @@ T = TypeVar("T")
 
 # The manifest's model holds the names themselves, so this setting only says that they were given.
 CLASSES = "classes"
-# Asking for random weights names another model, so it is not a setting.
-_EXPORT = {each.name for each in fields(ExportOptions)} - {"random_weights"}
+# Asking for random weights names another model. The others are evidence of a recipe, and it is
+# the recipe found from them that is kept.
+_NOT_SETTINGS = {"random_weights", "transform", "expect", "expect_folders"}
+_EXPORT = {each.name for each in fields(ExportOptions)} - _NOT_SETTINGS
 _INFERRED = "inferred"
 _ALTERNATIVES = {"resize", "crop"}
 
@@ -108,6 +110,8 @@ def _has_the_weights(bundle: Bundle, source: "Source") -> bool:
 
 def _without(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     replaced = later.keys() | (_ALTERNATIVES if later.keys() & _ALTERNATIVES else set())
+    if later.get("preprocess") not in (None, settings.get("preprocess")):
+        replaced |= set(GEOMETRY_OPTIONS)  # they adjusted another recipe
     return {name: value for name, value in settings.items() if name not in replaced}
 
 

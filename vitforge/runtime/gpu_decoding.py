@@ -14,6 +14,7 @@ from vitforge import host
 from vitforge.bundle import Bundle, ModelSpec, ParityReport, Target
 from vitforge.data import decoding
 from vitforge.data.decoding import Encoded, ImageInput, read_header
+from vitforge.data.preprocess import PICTURE_FILLS
 from vitforge.engines.engine import Engine
 from vitforge.engines.runner import Batch
 from vitforge.errors import InputError, UnavailableError
@@ -61,8 +62,17 @@ def is_gpu_decoded(report: ParityReport) -> bool:
 
 
 def open_decoder(model: ModelSpec, engine: Engine) -> GpuDecoder:
-    if model.input != "uint8" or model.preprocess.interpolation not in INTERPOLATIONS:
+    recipe = model.preprocess
+    if model.input != "uint8" or recipe.interpolation not in INTERPOLATIONS:
         raise InputError(f"{_PURPOSE} needs uint8 input, and bicubic or bilinear resizing.")
+    # torchvision's antialiased filters are Pillow's, but for rounding.
+    has_other_filters = recipe.resizer == "opencv" or recipe.antialias is False
+    has_other_padding = recipe.pad_first or recipe.fill in PICTURE_FILLS
+    if has_other_filters or has_other_padding or recipe.channels == "grey":
+        raise InputError(
+            f"{_PURPOSE} resizes as Pillow does, in colour, and then pads with a plain colour. "
+            f"It cannot do this model's preprocessing: {recipe}."
+        )
     host.require("torchcodec.decoders", _PURPOSE, host.install_extra("nvjpeg"))
     from vitforge.engines.cuda.jpeg import JpegDecoder  # imports torch
 

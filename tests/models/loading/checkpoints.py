@@ -9,6 +9,7 @@ import transformers
 
 from tests.support.miniatures import onnx_logits, scramble, torch_logits, traced
 from vitforge.data.probes import make_probes
+from vitforge.models.loading.recipes import UnstatedRecipeError
 from vitforge.models.loading.sources import resolve
 from vitforge.options import ExportOptions
 
@@ -17,8 +18,16 @@ SWIN = "swin_tiny_patch4_window7_224"
 SMALL = {"embed_dim": 16, "depths": DEPTHS, "num_heads": HEADS}
 
 
-def read(source, **options):
+def read_as_stated(source, **options):
     return resolve(source, ExportOptions(**options))
+
+
+def read(source, **options):
+    """For tests that are not about the recipe: it is timm's, unless the checkpoint has its own."""
+    try:
+        return read_as_stated(source, **options)
+    except UnstatedRecipeError:
+        return read_as_stated(source, preprocess="timm", **options)
 
 
 def saved(tmp_path, content, name="model.pth", **options):

@@ -143,7 +143,9 @@ def test_the_module_settles_a_gap(tmp_path):
     assert_same(read(model := torchvision_swin(nn.Dropout())), model)
     assert_same(read(saved(tmp_path, (model := torchvision_swin()).state_dict())), model)
     with pytest.raises(WrongResultError):
-        pipeline.export(torchvision_swin(nn.ReLU(), nn.Dropout()), tmp_path / "bundle")
+        pipeline.export(
+            torchvision_swin(nn.ReLU(), nn.Dropout()), tmp_path / "bundle", preprocess="torchvision"
+        )
 
 
 def test_module_with_no_forward_is_refused(swin):

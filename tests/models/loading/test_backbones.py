@@ -23,14 +23,16 @@ def test_swin_model(tmp_path):
     (theirs := transformers_swin("SwinModel")).save_pretrained(tmp_path / "hub")
     ours = read(tmp_path / "hub", output="embedding").model
     assert_close(ours.embedding(normalised()), theirs(normalised()).pooler_output)
-    pipeline.export(theirs, tmp_path / "live", output="embedding")
+    pipeline.export(theirs, tmp_path / "live", output="embedding", preprocess="timm")
 
 
 def test_swin_backbone_keeps_the_norms_of_its_maps(tmp_path, caplog):
     theirs = transformers_swin("SwinBackbone", out_indices=[2, 3, 4])
     theirs.save_pretrained(tmp_path / "hub")
     for given in tmp_path / "hub", theirs:
-        pipeline.export(given, tmp_path / "bundle", output="pyramid", max_batch=2)
+        pipeline.export(
+            given, tmp_path / "bundle", output="pyramid", max_batch=2, preprocess="timm"
+        )
         with vitforge.load(tmp_path / "bundle") as loaded:
             maps = loaded.features(pixels := make_probes((224, 224), 2))
         images = torch.from_numpy(read(given, output="pyramid").spec.preprocess.normalise(pixels))
@@ -61,10 +63,12 @@ def test_timms_features_only(tmp_path):
 
 def test_live_backbone_is_the_reference_for_its_maps(tmp_path):
     theirs = timm_swin(features_only=True, out_indices=(1, 2))
-    pipeline.export(theirs, tmp_path / "bundle", output="pyramid", max_batch=2)
+    pipeline.export(theirs, tmp_path / "bundle", output="pyramid", max_batch=2, preprocess="timm")
     theirs.layers_2.blocks[0].mlp.act = torch.nn.ReLU()
     with pytest.raises(WrongResultError):
-        pipeline.export(theirs, tmp_path / "bundle", output="pyramid", max_batch=2)
+        pipeline.export(
+            theirs, tmp_path / "bundle", output="pyramid", max_batch=2, preprocess="timm"
+        )
 
 
 def test_backbone_fields_leave_a_classifiers_description_as_released():

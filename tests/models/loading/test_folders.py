@@ -60,7 +60,7 @@ def test_timm_wrapper(tmp_path):
     )
     theirs = scramble(transformers.TimmWrapperForImageClassification(config))
     theirs.save_pretrained(tmp_path)
-    for source in read(tmp_path), read(theirs):
+    for source in read(tmp_path), read(theirs, preprocess="timm"):
         assert_same(source, theirs)
         assert (source.spec.preprocess.resize, source.spec.preprocess.std) == (
             (280, 280),

@@ -92,7 +92,6 @@ def test_pvt_authors_layout(tmp_path):
     assert "block3.1.mlp.dwconv.dwconv.bias" in state
     source = read(saved(tmp_path, state))
     assert_same(source, theirs)
-    assert source.spec.preprocess.resize == (256, 256)
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.models.loading.checkpoints import (
     SWIN,
     as_openmmlab,
     read,
+    read_as_stated,
     saved,
     timm_swin,
     transformers_swin,
@@ -22,6 +24,7 @@ from vitforge.errors import InputError
 from vitforge.models.loading.metadata.processors import DEFAULTS
 
 PICTURE = Image.fromarray(make_probes((301, 402), 1)[0])
+ONE_SHAPE = [kind for kind in DEFAULTS if not kind.startswith(("Mask", "Deformable"))]
 NAMES = ("gnu", "ant", "eel", "bee", "fox", "cat", "dog")
 INDICES = {name: NAMES.index(name) for name in sorted(NAMES)}
 CROPPING = (
@@ -55,8 +58,11 @@ def pixels_of(source):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        *((kind, {}) for kind in DEFAULTS),
-        *((kind, {"size": 240}) for kind in DEFAULTS if kind != "Siglip"),
+        *((kind, {}) for kind in ONE_SHAPE),
+        *((kind, {"size": 240}) for kind in ONE_SHAPE if kind != "Siglip"),
+        ("Mask2Former", {"size": {"height": 224, "width": 250}}),
+        ("MaskFormer", {"size": {"height": 224, "width": 250}, "size_divisor": 0}),
+        ("DeformableDetr", {"size": {"height": 224, "width": 250}, "do_pad": True}),
         ("ConvNext", {"size": 224, "crop_pct": 0.9}),
         ("ViT", {"image_mean": 0.4, "image_std": 0.2, "crop_pct": 0.5}),
         ("DeiT", {"size": {"height": 256, "width": 320}}),
@@ -76,13 +82,15 @@ def test_pixels_are_the_processors_own(folder, kind, settings):
         ("ViT", {"do_resize": False}, "do_resize"),
         ("ViT", {"size": {"shortest_edge": 224, "longest_edge": 300}}, "longest_edge"),
         ("CLIP", {"do_center_crop": False}, "shortest_edge"),
+        ("Mask2Former", {}, "shortest_edge.*--size H W.*--preprocess"),
+        ("DeformableDetr", {"do_pad": True}, "shortest_edge.*--size H W.*--preprocess"),
     ],
 )
 def test_processor_that_cannot_be_followed_needs_options(folder, kind, settings, named):
     with pytest.raises(InputError, match=f"{named}.*--resize or --crop"):
-        read(with_processor(folder, kind, **settings))
+        read_as_stated(with_processor(folder, kind, **settings))
     options = {"resize": 240, "interpolation": "box", "mean": (0.5,) * 3, "std": (0.5,) * 3}
-    assert read(folder, **options).spec.preprocess.resize == (240, 240)
+    assert read_as_stated(folder, size=(224, 224), **options).spec.preprocess.resize == (240, 240)
 
 
 def openmmlab(
@@ -111,6 +119,12 @@ def test_openmmlab_colours_and_size_are_followed(tmp_path, rgb):
     torch.testing.assert_close(ours, theirs(images[None]), atol=1e-4, rtol=0)
 
 
+def test_openmmlab_resizes_with_opencv_unless_told_otherwise(tmp_path, swin):
+    steps = "dict(type='ResizeEdge', scale=256), dict(type='CenterCrop', crop_size=224)"
+    ours = read_as_stated(openmmlab(tmp_path, swin, steps)).spec.preprocess(PICTURE)
+    assert np.array_equal(ours, cv2.resize(np.array(PICTURE), (341, 256))[16:240, 58:282])
+
+
 def test_mmcls_pipeline_is_followed(tmp_path, swin):
     steps = (
         "dict(type='Resize', size=(288, -1), backend='pillow'), "
@@ -124,7 +138,6 @@ def test_mmcls_pipeline_is_followed(tmp_path, swin):
     ("changes", "named"),
     [
         ({"steps": f"{CROPPING}, dict(type='Equalize')"}, "Equalize"),
-        ({"steps": "dict(type='Resize', scale=224)"}, "OpenCV.*--interpolation"),
         ({"backbone": "stage_cfgs=dict(block_cfgs=dict(act_cfg=dict(type='ReLU')))"}, "act_cfg"),
         ({"head": "MultiLabelLinearClsHead"}, "multi-label"),
         ({"more": "data_preprocessor['to_rgb'] = False"}, "never run"),
@@ -132,7 +145,7 @@ def test_mmcls_pipeline_is_followed(tmp_path, swin):
 )
 def test_openmmlab_setting_that_cannot_be_followed_is_named(tmp_path, swin, changes, named):
     with pytest.raises(InputError, match=named):
-        read(openmmlab(tmp_path, swin, **changes))
+        read_as_stated(openmmlab(tmp_path, swin, **changes))
 
 
 def test_openmmlab_config_is_not_run(tmp_path, swin):

@@ -22,7 +22,7 @@ def pvt():
 
 
 def read(path, **options):
-    return resolve(path, ExportOptions(**options))
+    return resolve(path, ExportOptions(preprocess="timm", **options))
 
 
 def saved(tmp_path, content):

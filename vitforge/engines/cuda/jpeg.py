@@ -1,8 +1,10 @@
-"""Decode JPEGs with nvJPEG, through TorchCodec, and resize and crop them on the GPU."""
+"""Decode JPEGs with nvJPEG, through TorchCodec, and resize, crop and pad them on the GPU."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
+from PIL import ImageColor
 from torch.nn.functional import interpolate
 from torchcodec.decoders import decode_jpeg
 
@@ -18,6 +20,11 @@ class JpegDecoder:
 
     def __init__(self, preprocess: Preprocess, device: str) -> None:
         self._preprocess, self._device = preprocess, torch.device(device)
+
+    @cached_property
+    def _fill(self) -> torch.Tensor:
+        colour = ImageColor.getrgb(self._preprocess.fill or "black")
+        return torch.tensor(colour, dtype=torch.uint8, device=self._device)
 
     @torch.inference_mode()
     def __call__(self, jpegs: Sequence[Encoded]) -> Batch:
@@ -36,9 +43,14 @@ class JpegDecoder:
         # other axis first). Only with antialias does torch use Pillow's filters.
         mode, x = self._preprocess.interpolation, image[None].float()
         x = interpolate(x, (x.shape[2], columns), mode=mode, antialias=True)
-        x = _to_levels(x[..., left : left + width])
-        x = interpolate(x, (rows, width), mode=mode, antialias=True)
-        return _to_levels(x[0, :, top : top + height]).to(torch.uint8).permute(1, 2, 0)
+        x = _to_levels(x[..., max(left, 0) : left + width])
+        x = interpolate(x, (rows, x.shape[3]), mode=mode, antialias=True)
+        x = _to_levels(x[0, :, max(top, 0) : top + height]).to(torch.uint8).permute(1, 2, 0)
+        if x.shape[:2] != (height, width):
+            canvas, top, left = self._fill.repeat(height, width, 1), max(-top, 0), max(-left, 0)
+            canvas[top : top + x.shape[0], left : left + x.shape[1]] = x
+            x = canvas
+        return x.flip(2) if self._preprocess.channels == "bgr" else x
 
 
 def _to_levels(x: torch.Tensor) -> torch.Tensor:

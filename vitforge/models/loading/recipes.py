@@ -1,83 +1,190 @@
-"""Choose a model's preprocessing.
+"""Choose a model's preprocessing, which is never guessed.
 
-The user's options come first, then the checkpoint's metadata, and last the usual settings of the
-library that it came from.
+The user's word comes first: a transform, options, or saved outputs. Then comes the checkpoint's.
+Only a stock ImageNet model, and one with random weights, may take its library's usual recipe.
 """
 
 import logging
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from vitforge.data.preprocess import Preprocess, resize_for_crop
+import numpy as np
+from numpy.typing import NDArray
+
+from vitforge.data.preprocess import Preprocess
+from vitforge.data.recipe_options import make_recipe, require_relevant
 from vitforge.errors import InputError
 from vitforge.models.base import ModelConfig
 from vitforge.models.loading.metadata import Metadata
 from vitforge.options import ExportOptions
+from vitforge.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
 # The short side that torchvision resizes to for its published Swin-S and Swin-B. The key is the
 # first stage's head count and the third stage's depth.
 _TORCHVISION_SHORT_SIDES = {(3, 18): 246, (4, 18): 238}
+# What a recipe with no name must state, and the options that state it.
+_ESSENTIALS = {
+    "crop": "--resize or --crop",
+    "interpolation": "--interpolation",
+    "mean": "--mean",
+    "std": "--std",
+}
+_WAYS = """Say how your validation code prepares a picture, in one of these ways:
+  --expect FILE      its outputs for some of your images, from which deploy finds the recipe
+  transform=         in Python, the transform itself; a script may return (module, transform)
+  --preprocess NAME  timm, torchvision or microsoft for that library's centre crop; squash for
+                     Resize((H, W)); or letterbox. --resizer, --channels and others adjust it"""
+
+
+class UnstatedRecipeError(InputError):
+    """Neither the user nor the checkpoint says all of how pictures are prepared."""
+
+
+def input_size(options: ExportOptions) -> tuple[int, int] | None:
+    """The (height, width) that the options or their transform fix."""
+    return options.size
 
 
 def choose_preprocess(
-    origin: str, config: ModelConfig, metadata: Metadata, options: ExportOptions
+    origin: str,
+    config: ModelConfig,
+    metadata: Metadata,
+    options: ExportOptions,
+    *,
+    is_stock: bool,
+    is_live: bool,
+    run: Callable[[NDArray[np.float32]], Outputs],
 ) -> Preprocess:
-    _refuse_unfollowed(metadata, options)
-    given = {key: getattr(options, key) for key in ("crop", "interpolation", "mean", "std")}
-    said = metadata.recipe | {key: value for key, value in given.items() if value is not None}
-    stated_size = metadata.recipe.get("size", config.size)
-    recipe = _usual(origin, config, stated_size) | said
-    recipe.pop("size", None)
-    resize = resize_for_crop(config.size, recipe.pop("crop"))
-    if (stated := recipe.pop("resize", None)) and options.crop is None:
-        # At another --size, the crop keeps the same share of each side.
-        sides = zip(config.size, stated, stated_size, strict=True)
-        rows, columns = (side * resized // cropped for side, resized, cropped in sides)
-        resize = (rows, columns)
-    if options.resize is not None:
-        rows, columns = (side * options.resize // min(config.size) for side in config.size)
-        resize = (rows, columns)
-    if options.resize is not None or options.crop not in (None, 1):
-        recipe["fit"] = "cover"
-    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe.items()}
-    fields |= {"bit_depth": options.bit_depth, "background": options.background}
-    preprocess = Preprocess(config.size, resize, **fields)
-    is_known = {"mean", "std"} <= said.keys() and (
-        {"crop", "resize"} & said.keys() or options.resize
-    )
-    if not is_known and not options.random_weights:
+    """`is_stock` says that the model ends in its library's own 1000-class linear head.
+
+    `is_live` says that it was given as a module. `run` gives its outputs for a normalised
+    [N, 3, H, W].
+    """
+    stored = metadata.recipe
+    if is_live and metadata.library == "timm" and not is_stock and options.preprocess != "timm":
+        # A module keeps the pretrained_cfg that it was created with, however it is then trained.
+        stored = {key: stored[key] for key in ("size", "channels") if key in stored}
+    recipe = _stated(origin, config, metadata, stored, options, is_stock)
+    _require_colours(recipe, metadata)
+    recipe.require_libraries()
+    return recipe
+
+
+def _stated(
+    origin: str,
+    config: ModelConfig,
+    metadata: Metadata,
+    stored: dict[str, Any],
+    options: ExportOptions,
+    is_stock: bool,
+) -> Preprocess:
+    """The options, over the checkpoint's `stored` recipe, over the named or the usual one."""
+    given, stored = _given(options, metadata), dict(stored)
+    trained_size, name = stored.pop("size", config.size), given.pop("preprocess", None)
+    if name is None:
+        _refuse_unfollowed(metadata, options)
+        name = stored.get("preprocess")
+    elif "size" in metadata.unfollowed and not options.size:
+        _refuse_unfollowed(metadata, options)
+    elif name != stored.get("preprocess", metadata.library):
+        # Another recipe replaces the checkpoint's. Two of them only say how a picture is fitted.
+        kept = ("channels", "mean", "std") if name in ("squash", "letterbox") else ("channels",)
+        stored = {key: stored[key] for key in kept if key in stored}
+    stored.pop("preprocess", None)
+
+    said = {"crop" if key == "resize" else key for key in (*stored, *given)}
+    missing = [] if name else [flags for key, flags in _ESSENTIALS.items() if key not in said]
+    if missing and not (is_stock or options.random_weights):
+        raise UnstatedRecipeError(_unstated(missing, bool(given), metadata))
+
+    if "resize" in stored:  # at another --size, the crop keeps the same share of each side
+        sides = zip(config.size, stored["resize"], trained_size, strict=True)
+        stored["resize"] = [side * resized // cropped for side, resized, cropped in sides]
+    fields = _usual(name or origin, config, trained_size) | stored | given
+    if "crop" in given:
+        fields.pop("resize", None)
+    if name not in ("squash", "letterbox") and ("resize" in given or given.get("crop", 1) != 1):
+        fields["fit"] = "cover"
+    recipe = make_recipe(config.size, fields | _decoding(options))
+    require_relevant(given, recipe)
+    if missing and not options.random_weights and not options.expect:
         log.warning(
-            "The weights do not state all their preprocessing, so %s's usual is assumed: %s. "
-            "--size, --resize, --crop, --interpolation, --mean and --std change it.",
-            origin,
-            preprocess,
+            "The weights have a stock ImageNet head, so %s's preprocessing for those is used: %s. "
+            "If you trained them another way, give --preprocess or --expect.",
+            *(origin, recipe),
         )
-    return preprocess
+    return recipe
 
 
-def _usual(origin: str, config: ModelConfig, trained_size: tuple[int, int]) -> dict[str, Any]:
+def _given(options: ExportOptions, metadata: Metadata) -> dict[str, Any]:
+    given = options.recipe
+    if metadata.takes_bgr and given.get("channels") == "bgr":
+        # The stem of such a model has been turned round to take RGB.
+        del given["channels"]
+        given |= {key: np.flip(given[key]) for key in ("mean", "std") if key in given}
+    return given
+
+
+def _decoding(options: ExportOptions) -> dict[str, Any]:
+    return {"bit_depth": options.bit_depth, "background": options.background}
+
+
+def _usual(name: str, config: ModelConfig, trained_size: tuple[int, int]) -> dict[str, Any]:
+    """A named recipe, or the one that a library uses for its ImageNet models."""
+    if name in ("squash", "letterbox"):
+        return {"crop": 1, "fit": name}
     is_large = trained_size == (384, 384)
-    if origin == "timm":
-        return {"crop": 1 if is_large else 0.9}
-    if origin == "torchvision":
+    bicubic = {"interpolation": "bicubic"}
+    if name == "timm":
+        return bicubic | {"crop": 1 if is_large else 0.9}
+    if name == "torchvision":
         short_side = _TORCHVISION_SHORT_SIDES.get((config.heads[0], max(config.depths)), 232)
-        return {"crop": Fraction(224, short_side)}
-    if origin == "transformers" or is_large:
-        return {"crop": 1, "fit": "squash"}
-    return {"crop": 0.875}
+        return bicubic | {"crop": Fraction(224, short_side)}
+    if name == "transformers" or is_large:
+        return bicubic | {"crop": 1, "fit": "squash"}
+    return bicubic | {"crop": 0.875}
+
+
+def _unstated(missing: list[str], is_partly_given: bool, metadata: Metadata) -> str:
+    is_stale = metadata.library == "timm" and "crop" in metadata.recipe
+    return (
+        "Nothing states this model's preprocessing"
+        + (" in full" if len(missing) < len(_ESSENTIALS) or is_partly_given else "")
+        + ", and a wrong guess would change its answers unseen. "
+        + ("Its pretrained_cfg says only how it was before fine-tuning. " if is_stale else "")
+        + f"{_WAYS}\nOr add {', '.join(missing)}."
+    )
 
 
 def _refuse_unfollowed(metadata: Metadata, options: ExportOptions) -> None:
     """Preprocessing that we cannot do is replaced only by the user's own choice."""
     needed = [key for key in metadata.unfollowed if getattr(options, key) is None]
-    if options.resize is not None and "crop" in needed:
+    if "crop" in needed and (options.resize is not None or options.preprocess):
         needed.remove("crop")
-    if needed:
-        flags = ", ".join("--resize or --crop" if key == "crop" else f"--{key}" for key in needed)
-        raise InputError(
-            f"The checkpoint's preprocessing has {metadata.unfollowed[needed[0]]}, and vitforge "
-            f"cannot follow that. Say what to do in its place with {flags}, and check the "
-            "accuracy on labelled images."
+    if not needed:
+        return
+    if "size" in needed:
+        remedy = "An engine takes one size, so choose it with --size H W, and say how pictures are "
+        remedy += "fitted to it with --preprocess squash or letterbox (or --resize or --crop)"
+    else:
+        flags = ", ".join(_ESSENTIALS.get(key, f"--{key}") for key in needed)
+        remedy = f"Say what to do in its place with --preprocess, or with {flags}"
+    raise UnstatedRecipeError(
+        f"The checkpoint's preprocessing has {metadata.unfollowed[needed[0]]}, and vitforge "
+        f"cannot follow that. {remedy}. Then check the accuracy on labelled images."
+    )
+
+
+def _require_colours(recipe: Preprocess, metadata: Metadata) -> None:
+    if metadata.recipe.get("channels") != "grey":
+        return
+    if recipe.channels != "grey":
+        raise InputError("The model takes one channel, so its pictures must be grey, not colour.")
+    if len(set(recipe.mean)) > 1 or len(set(recipe.std)) > 1:
+        raise UnstatedRecipeError(
+            "The model takes one channel, so the mean and std of three colours cannot be its own. "
+            "Give one number each with --mean and --std."
         )

@@ -128,8 +128,8 @@ def _geometry(steps: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, st
     }
     if resizing.get("backend") == "pillow":
         return recipe, {}
-    how = f"OpenCV's {recipe['interpolation']} resizing, whose pixels differ from Pillow's"
-    return recipe, {"interpolation": how}
+    # mmcv resizes with OpenCV unless it is told otherwise, and its own code sets the geometry.
+    return recipe | {"resizer": "opencv", "rounding": "torchvision", "crop_offset": "round"}, {}
 
 
 def _height_first(size: Any, is_already: bool) -> tuple[int, int]:

@@ -31,13 +31,21 @@ _OPENAI = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
+_DETR = (
+    _VIT
+    | _IMAGENET
+    | {"size": {"shortest_edge": 800, "longest_edge": 1333}, "default_to_square": False}
+)
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": _VIT,
     "Beit": _BICUBIC,
     "Bit": _BICUBIC | _SHORT_SIDE | _OPENAI,
     "CLIP": _BICUBIC | _SHORT_SIDE | _OPENAI,
     "ConvNext": _BICUBIC | {"size": 384, "default_to_square": False, "crop_pct": 0.875},
+    "DeformableDetr": _DETR,
     "DeiT": _BICUBIC | {"size": 256, "do_center_crop": True},
+    "Mask2Former": _DETR,
+    "MaskFormer": _DETR,
     "MobileNetV2": _VIT | _SHORT_SIDE | {"size": 256},
     "Pvt": _BICUBIC | _IMAGENET,
     "Segformer": _VIT | _IMAGENET | {"size": 512},
@@ -68,12 +76,14 @@ def read_processor(processor: dict[str, Any], usual_kind: str) -> Metadata:
     size = _sides(settings["size"], settings["default_to_square"])
     if not settings["do_resize"]:
         obstacle = "a processor with do_resize off"
-    elif settings.get("do_pad"):
+    elif settings.get("do_pad") and (kind != "DeformableDetr" or settings.get("pad_size")):
+        # Without a pad_size, DETR's processors pad only to the largest picture of a batch.
         obstacle = "a processor with do_pad on"
     elif geometry := _geometry(kind, size, settings):
         return Metadata(recipe=recipe | geometry)
     else:
         obstacle = f"a {kind} processor of size {size}, whose output has no one shape"
+        return Metadata(recipe=recipe, unfollowed=dict.fromkeys(("size", "crop"), obstacle))
     return Metadata(recipe=recipe, unfollowed={"crop": obstacle})
 
 
@@ -93,6 +103,9 @@ def _geometry(kind: str, size: dict[str, int], settings: dict[str, Any]) -> dict
         crop = sides["height"], sides["width"]
     if size.keys() == {"height", "width"}:
         resize = size["height"], size["width"]
+        if kind.startswith("Mask"):  # these round each side up to a multiple
+            step = settings.get("size_divisor", settings.get("size_divisibility", 32)) or 1
+            resize = -(-resize[0] // step) * step, -(-resize[1] // step) * step
         return {"size": crop or resize, "resize": resize, "fit": "squash"}
     if size.keys() != {"shortest_edge"}:
         return None

@@ -30,13 +30,14 @@ def read_microsoft(config: dict[str, Any]) -> Metadata:
     data, test = section(config, "DATA"), section(config, "TEST")
     recipe = present(size=pair(data.get("IMG_SIZE")), interpolation=data.get("INTERPOLATION"))
     if "CROP" in test:
+        recipe["preprocess"] = "microsoft"
         recipe |= {"crop": 0.875, "fit": "cover"} if test["CROP"] else {"crop": 1, "fit": "squash"}
     changes = present(QK_SCALE=section(config, "MODEL", "SWIN").get("QK_SCALE"))
     return Metadata(changes=changes, recipe=recipe)
 
 
 def read_own_script(trainer: dict[str, Any]) -> Metadata:
-    """Class names, the task, the size and the normalisation, under the names usual for them."""
+    """Class names, the task, the size and the recipe, under the names usual for them."""
     names: dict[str, Any] = {}
     recipe: dict[str, Any] = {}
     head = None
@@ -50,6 +51,9 @@ def read_own_script(trainer: dict[str, Any]) -> Metadata:
             names[f"{where}labels"] = labels
         head = head or _head(fields)
         recipe = _recipe(fields, is_command_line=where == "args.") | recipe
+    # timm's trainer stores crop_pct even when it is None, which means timm's usual recipe.
+    if isinstance(trainer.get("arch"), str) and "crop_pct" in section(trainer, "args"):
+        recipe["preprocess"] = "timm"
     return Metadata(recipe=recipe, class_names=names, head=head)
 
 
@@ -66,6 +70,10 @@ def _recipe(fields: dict[str, Any], is_command_line: bool) -> dict[str, Any]:
         sizes.append(fields.get("input_size"))
     size = next((size for size in sizes if isinstance(size, int | list | tuple)), None)
     recipe = present(size=pair(size))
+    if isinstance(fields.get("crop_pct"), float):
+        recipe["crop"] = fields["crop_pct"]
+    if fields.get("interpolation") in ("bilinear", "bicubic"):
+        recipe["interpolation"] = fields["interpolation"]
     stated = {key: fields.get(key) for key in ("mean", "std")}
     if all(isinstance(value, list | tuple | Tensor) for value in stated.values()):
         for key, value in stated.items():

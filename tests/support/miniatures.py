@@ -54,7 +54,8 @@ FAMILIES = {"swin": small_swin, "epvt": small_epvt}
 
 def torch_logits(model, images):
     with torch.no_grad():
-        return PixelModel(model, MEAN, STD).eval()(torch.from_numpy(images.copy())).numpy()
+        result = PixelModel(model, MEAN, STD).eval()(torch.from_numpy(images.copy()))
+    return getattr(result, "logits", result).numpy()
 
 
 def traced(model):

@@ -18,8 +18,14 @@ _LETTERBOX_ONLY = ("placement", "fill", "pad_first")
 _GREY_ONLY = ("grey_formula", "grey_last")
 # Preprocess stores these values as None.
 _USUAL = {
-    "resizer": "pillow", "antialias": True, "channels": "rgb", "grey_formula": "pillow",
-    "placement": "floor", "fill": "#000000", "pad_first": False, "grey_last": False,
+    "resizer": "pillow",
+    "antialias": True,
+    "channels": "rgb",
+    "grey_formula": "pillow",
+    "placement": "floor",
+    "fill": "#000000",
+    "pad_first": False,
+    "grey_last": False,
 }
 
 

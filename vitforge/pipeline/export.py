@@ -20,6 +20,7 @@ from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.onnxruntime.runner import open_session, run_session
 from vitforge.errors import WrongResultError
 from vitforge.options import ExportOptions
+from vitforge.outputs import join_batches
 from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.fused_program import add_program
@@ -109,7 +110,9 @@ def _check_against_pytorch(draft: Draft, source: "Source") -> None:
     # For each output, every image's error and size. Only those are kept, as outputs may be large.
     norms: dict[str, list[tuple[float, float]]] = {name: [] for name in spec.output_shapes}
     for batch in np.split(images, [1, 3, 6]):
-        ours, theirs = run_session(session, batch), reference.run(batch)
+        # The model sees one image at a time, which shows up a head that mixes a batch's images.
+        ours = run_session(session, batch)
+        theirs = join_batches(reference.run(image[None]) for image in batch)
         for name, rows in norms.items():
             pairs = zip(ours[name], theirs[name], strict=True)
             rows += [(float(norm(x - wanted)), float(norm(wanted))) for x, wanted in pairs]

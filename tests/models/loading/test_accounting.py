@@ -16,8 +16,7 @@ from tests.models.loading.checkpoints import (
     under,
 )
 from tests.support.miniatures import scramble
-from vitforge import pipeline
-from vitforge.errors import InputError, WrongResultError
+from vitforge.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -128,24 +127,23 @@ def torchvision_swin(*layers):
     return scramble(model)
 
 
-@pytest.mark.parametrize("layers", [(nn.ReLU(), nn.Dropout()), (nn.Dropout(),)])
-def test_gap_before_the_head_needs_the_module(tmp_path, layers):
-    with pytest.raises(InputError, match=rf"head\.{len(layers)}\.weight .* Give the module"):
-        read(saved(tmp_path, torchvision_swin(*layers).state_dict()))
+def test_gap_before_the_head_needs_the_module(tmp_path):
+    model = torchvision_swin(nn.ReLU(), nn.Dropout())
+    with pytest.raises(InputError, match=r"head\.2\.weight .* Write a script"):
+        read(saved(tmp_path, model.state_dict()))
+    assert read(model).head
 
 
 def test_gap_before_the_backbone_needs_the_module(tmp_path, swin):
-    with pytest.raises(InputError, match="Give the module"):
+    with pytest.raises(InputError, match="Write a script"):
         read(saved(tmp_path, nn.Sequential(nn.Tanh(), swin).state_dict()))
 
 
-def test_the_module_settles_a_gap(tmp_path):
+def test_one_layer_before_the_head_is_taken_for_a_dropout(tmp_path, caplog):
     assert_same(read(model := torchvision_swin(nn.Dropout())), model)
-    assert_same(read(saved(tmp_path, (model := torchvision_swin()).state_dict())), model)
-    with pytest.raises(WrongResultError):
-        pipeline.export(
-            torchvision_swin(nn.ReLU(), nn.Dropout()), tmp_path / "bundle", preprocess="torchvision"
-        )
+    assert "for a dropout" not in caplog.text
+    assert_same(read(saved(tmp_path, model.state_dict())), model)
+    assert "for a dropout" in caplog.text
 
 
 def test_module_with_no_forward_is_refused(swin):

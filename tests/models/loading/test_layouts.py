@@ -190,9 +190,9 @@ def test_pixels_follow_the_transformers_processor(tmp_path, kind, settings):
     np.testing.assert_allclose(preprocess.normalise(preprocess(picture)[None]), expected, atol=1e-5)
 
 
-def test_multi_label_head_is_refused():
-    with pytest.raises(InputError, match="multi-label"):
-        read(transformers_swin(problem_type="multi_label_classification"))
+def test_multi_label_head_names_its_task():
+    model = transformers_swin(problem_type="multi_label_classification")
+    assert read(model).spec.task == "multilabel"
 
 
 def test_size_that_the_origin_cannot_run_is_refused():

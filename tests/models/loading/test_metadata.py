@@ -139,7 +139,7 @@ def test_mmcls_pipeline_is_followed(tmp_path, swin):
     [
         ({"steps": f"{CROPPING}, dict(type='Equalize')"}, "Equalize"),
         ({"backbone": "stage_cfgs=dict(block_cfgs=dict(act_cfg=dict(type='ReLU')))"}, "act_cfg"),
-        ({"head": "MultiLabelLinearClsHead"}, "multi-label"),
+        ({"head": "ArcFaceClsHead"}, "ArcFaceClsHead"),
         ({"more": "data_preprocessor['to_rgb'] = False"}, "never run"),
     ],
 )
@@ -157,21 +157,19 @@ def test_openmmlab_config_is_not_run(tmp_path, swin):
 @pytest.mark.parametrize(
     ("stated", "kind"),
     [
-        ({"arch": SWIN, "args": Namespace(task="multilabel")}, "multi-label"),
+        ({"arch": SWIN, "args": Namespace(task="multilabel")}, "multilabel"),
         ({"hyper_parameters": {"task": "regression"}}, "regression"),
-        ({"hyper_parameters": {"multi_label": True}}, "multi-label"),
+        ({"hyper_parameters": {"multi_label": True}}, "multilabel"),
     ],
 )
 def test_no_softmax_where_a_trainer_says_otherwise(tmp_path, swin, stated, kind):
     path = saved(tmp_path, {"state_dict": swin.state_dict(), **stated})
-    with pytest.raises(InputError, match=f"{kind} head"):
-        read(path)
+    assert read(path).spec.task == kind
     assert read(path, output="embedding").spec.output_shapes == {"embedding": (128,)}
 
 
 def test_no_softmax_over_a_transformers_regression():
-    with pytest.raises(InputError, match="regression head"):
-        read(transformers_swin(problem_type="regression"))
+    assert read(transformers_swin(problem_type="regression")).spec.task == "regression"
 
 
 def test_a_scripts_own_size_and_normalisation_are_followed(tmp_path, swin):

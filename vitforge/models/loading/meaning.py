@@ -1,16 +1,21 @@
-"""Decide what a model's outputs mean: its task, and so how many class names it needs."""
+"""Decide what a model's outputs mean: its task, its classes and how its masks are numbered."""
 
 import logging
 import math
+from dataclasses import replace
 
+from vitforge.bundle import ModelSpec
 from vitforge.errors import InputError
+from vitforge.models.loading.checkpoints import Checkpoint
 from vitforge.models.loading.metadata import Metadata
 from vitforge.names import OUTPUT, TaskName
+from vitforge.options import ExportOptions
 
 log = logging.getLogger(__name__)
 
 Shapes = dict[str, tuple[int, ...]]
 
+_IGNORE_INDEX = 255
 _STATED: dict[str | None, TaskName] = {
     "multi-label": "multilabel",
     "regression": "regression",
@@ -67,3 +72,31 @@ def _evident_task(shape: tuple[int, ...], last_operator: str) -> TaskName:
             "Say which with --task multilabel or --task regression."
         )
     return "classification"
+
+
+def with_mask_numbering(
+    spec: ModelSpec, checkpoint: Checkpoint, options: ExportOptions
+) -> ModelSpec:
+    """A segmentation's ignore index and label shift: the user's, else the checkpoint's."""
+    if spec.task != "segmentation":
+        if options.ignore_index is not None or options.reduce_labels is not None:
+            raise InputError("--ignore-index and --reduce-labels go with --task segmentation.")
+        return spec
+    count, ignore, reduces = len(spec.classes.names), options.ignore_index, options.reduce_labels
+    if ignore is None:
+        config, usual = checkpoint.config, _IGNORE_INDEX if count <= _IGNORE_INDEX else 2**16 - 1
+        stated = config.get("loss_ignore_index", config.get("semantic_loss_ignore_index", usual))
+        ignore = stated if count <= stated < 2**16 else usual
+    if not count <= ignore < 2**16:
+        raise InputError(
+            f"The ignore index is {ignore}, but it must be no class's index, and fit a PNG. "
+            f"Use {count} to 65535. If 0 is unlabelled in your masks, use --reduce-labels."
+        )
+    if reduces is None:
+        processor = checkpoint.processor
+        reduces = bool(processor.get("do_reduce_labels") or processor.get("reduce_labels"))
+    return replace(spec, ignore_index=ignore, reduce_labels=reduces)
+
+
+def gives_probabilities(task: TaskName | None, last_operator: str) -> bool:
+    return task not in (None, "regression", "tensors") and last_operator in ("Softmax", "Sigmoid")

@@ -5,10 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from vitforge import graphs
@@ -30,23 +33,29 @@ from vitforge.models.loading.checkpoints import Checkpoint
 from vitforge.models.loading.class_names import choose_classes
 from vitforge.models.loading.dense_models import build_module, has_own_head
 from vitforge.models.loading.folders import read_hub, read_local
-from vitforge.models.loading.meaning import choose_task, class_count, stated_task
+from vitforge.models.loading.meaning import (
+    choose_task,
+    class_count,
+    gives_probabilities,
+    stated_task,
+    with_mask_numbering,
+)
 from vitforge.models.loading.metadata import Metadata, read_metadata
 from vitforge.models.loading.modules import read_module, unwrapped
-from vitforge.models.loading.recipes import choose_preprocess
+from vitforge.models.loading.recipes import choose_preprocess, input_size
 from vitforge.models.loading.stored import from_weights
 from vitforge.models.loading.user_script import is_script, run_script
-from vitforge.models.pixels import output_shapes
+from vitforge.models.pixels import as_tuple, output_shapes
 from vitforge.models.stem import with_three_channels
 from vitforge.names import OUTPUT
 from vitforge.options import ExportOptions
+from vitforge.outputs import Outputs
 
 ModelInput = str | os.PathLike[str] | nn.Module
 
 
 # The outputs of a default batch take at most this much memory.
 _BATCH_OUTPUT_BYTES = 512 << 20
-_IGNORE_INDEX = 255
 
 
 @dataclass(frozen=True)
@@ -116,13 +125,14 @@ def resolve(given: ModelInput | Loaded, options: ExportOptions) -> Source:
         task = choose_task(task, shapes, last_operator)
         if count := class_count(task, shapes):
             classes = choose_classes(count, metadata, options, is_live=loaded.live is not None)
-    preprocess = choose_preprocess(origin, config, metadata, options)
+    preprocess = choose_preprocess(
+        *(origin, config, metadata, options),
+        is_stock=model.num_classes == 1000 and f"{model.head_name}.weight" in found.tensors,
+        is_live=loaded.live is not None,
+        run=partial(_run, split, options.output, list(shapes)),
+    )
     image_bytes = 4 * sum(map(math.prod, shapes.values()))
     largest = min(options.max_batch_for(config.size), max(1, _BATCH_OUTPUT_BYTES // image_bytes))
-    has_probabilities = task not in (None, "regression", "tensors") and last_operator in (
-        "Softmax",
-        "Sigmoid",
-    )
     spec = ModelSpec(
         name=name_of(model.config),
         architecture=describe(replace(model.config, drop_path_rate=0.0)),
@@ -135,32 +145,19 @@ def resolve(given: ModelInput | Loaded, options: ExportOptions) -> Source:
         output_shapes=shapes,
         task=None if task == "classification" else task,
         head_inputs=head.inputs if head else None,
-        gives_probabilities=has_probabilities or None,
+        gives_probabilities=gives_probabilities(task, last_operator) or None,
     )
-    if task == "segmentation":
-        spec = _with_mask_numbering(spec, loaded.checkpoint, options)
-    elif options.ignore_index is not None or options.reduce_labels is not None:
-        raise InputError("--ignore-index and --reduce-labels go with --task segmentation.")
+    spec = with_mask_numbering(spec, loaded.checkpoint, options)
     return Source(model, spec, split.reference, graphs.serialise(head.graph) if head else None)
 
 
-def _with_mask_numbering(
-    spec: ModelSpec, checkpoint: Checkpoint, options: ExportOptions
-) -> ModelSpec:
-    count, ignore, reduces = len(spec.classes.names), options.ignore_index, options.reduce_labels
-    if ignore is None:
-        config, usual = checkpoint.config, _IGNORE_INDEX if count <= _IGNORE_INDEX else 2**16 - 1
-        stated = config.get("loss_ignore_index", config.get("semantic_loss_ignore_index", usual))
-        ignore = stated if count <= stated < 2**16 else usual
-    if not count <= ignore < 2**16:
-        raise InputError(
-            f"The ignore index is {ignore}, but it must be no class's index, and fit a PNG. "
-            f"Use {count} to 65535. If 0 is unlabelled in your masks, use --reduce-labels."
-        )
-    if reduces is None:
-        processor = checkpoint.processor
-        reduces = bool(processor.get("do_reduce_labels") or processor.get("reduce_labels"))
-    return replace(spec, ignore_index=ignore, reduce_labels=reduces)
+def _run(split: Split, output: str, names: list[str], normalised: NDArray[np.float32]) -> Outputs:
+    """The whole model's outputs."""
+    uses_ours = split.reference is None and output != OUTPUT
+    function = getattr(split.model, output) if uses_ours else split.reference or split.model
+    with torch.inference_mode():
+        results = as_tuple(function(torch.from_numpy(normalised)))
+    return {name: result.numpy() for name, result in zip(names, results, strict=True)}
 
 
 def _read(given: str | os.PathLike[str], options: ExportOptions) -> Checkpoint:
@@ -197,7 +194,7 @@ def _architecture(
     metadata: Metadata,
     options: ExportOptions,
 ) -> ModelConfig:
-    size, changes = options.size or metadata.recipe.get("size"), metadata.changes
+    size, changes = input_size(options) or metadata.recipe.get("size"), metadata.changes
     tensors, family = with_three_channels(found.tensors), found.family
     config: ModelConfig
     if options.arch:

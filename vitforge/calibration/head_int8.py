@@ -17,7 +17,7 @@ def with_qdq(head: bytes, layers: Mapping[str, HeadLayer]) -> ir.Model:
     for node in [node for node in model.graph if node.name in layers]:
         layer = layers[str(node.name)]
         scale, zero = np.float32(layer.input_peak / 127), np.int8(0)
-        codes = graphs.insert_before(node, "QuantizeLinear", graphs.operand(node, 0), scale, zero)
+        codes = _input_codes(node, scale, zero)
         x = graphs.insert_before(node, "DequantizeLinear", codes, scale, zero)
         weight = graphs.insert_before(
             *(node, "DequantizeLinear", layer.codes, layer.weight_scales, _weight_zeros(layer)),
@@ -37,11 +37,27 @@ def with_integer_operators(head: bytes, layers: Mapping[str, HeadLayer]) -> ir.M
         layer = layers[str(node.name)]
         scale = np.float32(layer.input_peak / (127 if layer.is_input_signed else 255))
         zero = np.uint8(128 * layer.is_input_signed)
-        codes = graphs.insert_before(node, "QuantizeLinear", graphs.operand(node, 0), scale, zero)
+        codes = _input_codes(node, scale, zero)
         write = _integer_convolution if node.op_type == "Conv" else _integer_product
         graphs.replace_output(node, write(node, layer, codes, scale, zero))
     model.opset_imports[_CONTRIB] = 1
     return graphs.tidy(model)
+
+
+def _input_codes(node: ir.Node, scale: np.float32, zero: np.integer) -> ir.Value:
+    """Maps that are to be concatenated are rounded first, which moves a quarter of the bytes.
+
+    It also avoids a fault: OpenVINO 2026.5 gets a signed QuantizeLinear after a Concat wrong.
+    """
+    x = graphs.operand(node, 0)
+    source = x.producer()
+    if source is None or source.op_type != "Concat":
+        return graphs.insert_before(node, "QuantizeLinear", x, scale, zero)
+    parts = [
+        graphs.insert_before(node, "QuantizeLinear", part, scale, zero, tag=str(position))
+        for position, part in enumerate(filter(None, source.inputs))
+    ]
+    return graphs.insert_before(node, "Concat", *parts, axis=source.attributes["axis"].as_int())
 
 
 def _integer_product(

@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(np.float16).max)
 def head_to_fp16(model: ir.Model) -> ir.Model:
     """Retype it in place. Its inputs, its outputs and its 8-bit products stay FP32."""
     converted: dict[ir.Value, ir.Value] = {}
-    for node in list(model.graph):
+    for node in [node for node in model.graph if node.op_type != "Shape"]:
         # Resize's other inputs are coordinates, which ONNX always holds in FP32.
         inputs = node.inputs[:1] if node.op_type == "Resize" else node.inputs
         floats = {n: x for n, x in enumerate(inputs) if x is not None and x.dtype in (FLOAT, HALF)}

@@ -5,24 +5,37 @@ scores must be reshaped on both sides of the Add, because the mask differs betwe
 """
 
 import numpy as np
+import onnx_ir as ir
 
 from vitforge import graphs
 
 
 def windows_in_batch(graph: bytes) -> bytes:
     model = graphs.parse(graph)
-    for softmax in [node for node in model.graph if node.op_type == "Softmax"]:
-        add, mix = graphs.source_of(softmax), graphs.sole_reader(softmax)
-        scores = graphs.source_of(add)
-        keys = graphs.source_of(graphs.source_of(scores, 1))
-        if keys.op_type != "Reshape":  # an unshifted block, where the two layouts are one
+    for softmax in graphs.backbone_nodes(model.graph, "Softmax"):
+        after = graphs.follow(softmax.outputs[0], "MatMul", "MatMul", past=("Reshape", "Transpose"))
+        add = graphs.source_of(softmax)
+        if not after or add.op_type != "Add":
             continue
-        back = graphs.sole_reader(mix)
-        by_window = graphs.array_of(back, 1)  # [-1, heads, N, d]
-        for reshape in (graphs.source_of(scores), keys, graphs.source_of(mix, 1), back):
-            graphs.replace_output(reshape, graphs.operand(reshape, 0))
-        by_image = np.array([-1, *graphs.array_of(add, 1).shape[1:]])
-        for node, shape in ((add, by_image), (softmax, by_window[[0, 1, 2, 2]])):
-            reshaped = graphs.insert_before(node, "Reshape", graphs.operand(node, 0), shape)
-            node.replace_input_with(0, reshaped)
-    return graphs.serialise(graphs.tidy(model))
+        (mix, proj), scores = after, graphs.source_of(add)
+        _, groups, area, _ = graphs.array_of(add, 1).shape
+        head_size = graphs.array_of(graphs.sole_reader(mix), 1)[-1]
+        heads = len(graphs.array_of(proj, 1)) // head_size
+        if groups == heads:  # an unshifted block, where the two layouts are one
+            continue
+        for node, position, shape in (
+            (scores, 0, (heads, area, head_size)),
+            (scores, 1, (heads, head_size, area)),
+            (add, 0, (groups, area, area)),
+            (softmax, 0, (heads, area, area)),
+            (mix, 1, (heads, area, head_size)),
+        ):
+            _reshape_input(node, position, shape)
+    return graphs.serialise(model)
+
+
+def _reshape_input(node: ir.Node, position: int, shape: tuple[int, ...]) -> None:
+    value, sizes = graphs.operand(node, position), np.array([-1, *shape], np.int64)
+    node.replace_input_with(
+        position, graphs.insert_before(node, "Reshape", value, sizes, tag=str(position))
+    )

@@ -13,6 +13,8 @@ from vitforge.errors import BundleError, InputError
 
 OPSET = 20
 MAX_BYTES = 2_100_000_000  # protobuf's limit, less room for the nodes
+# The nodes of a model's own head are named with this. They may be anything, so passes skip them.
+HEAD_PREFIX = "head:/"
 
 
 def parse(data: bytes) -> ir.Model:
@@ -104,6 +106,33 @@ def replace_output(node: ir.Node, value: ir.Value) -> None:
     node.outputs[0].replace_all_uses_with(value)
 
 
+def is_head(node: ir.Node) -> bool:
+    return (node.name or "").startswith(HEAD_PREFIX)
+
+
+def backbone_nodes(graph: ir.Graph, op_type: str | None = None) -> list[ir.Node]:
+    """A list, so that the graph can be edited while it is walked."""
+    return [node for node in graph if not is_head(node) and op_type in (None, node.op_type)]
+
+
+def follow(value: ir.Value, *op_types: str, past: Container[str] = ()) -> list[ir.Node]:
+    """The chain of nodes of `op_types` that starts at `value`, stepping over the types in `past`.
+
+    It is empty if the graph goes another way, or if anything else reads a value along it.
+    """
+    chain: list[ir.Node] = []
+    while len(chain) < len(op_types):
+        if len(value.uses()) != 1 or value.is_graph_output():
+            return []
+        (node,) = value.consumers()
+        if node.op_type == op_types[len(chain)] and not is_head(node):
+            chain.append(node)
+        elif node.op_type not in past or is_head(node):
+            return []
+        value = node.outputs[0]
+    return chain
+
+
 def convert_weights(
     graph: ir.Graph, before: ir.DataType, after: ir.DataType, keep: Container[ir.Value | None] = ()
 ) -> None:
@@ -113,3 +142,34 @@ def convert_weights(
         if tensor is not None and tensor.dtype == before and value not in keep:
             value.const_value = ir.tensor(tensor.numpy().astype(after.numpy()), name=value.name)
             value.dtype = after
+
+
+def eight_bit_products(graph: ir.Graph) -> list[ir.Node]:
+    """The backbone's MatMuls whose operands are both dequantised."""
+    return [
+        node
+        for node in backbone_nodes(graph, "MatMul")
+        if [source.op_type for source in node.predecessors()] == ["DequantizeLinear"] * 2
+    ]
+
+
+def can_overflow(graph: ir.Graph) -> bool:
+    """Whether an 8-bit product is typed FP16, as 0.1.0 wrote them. Its scales give it its type."""
+    scales = (array_of(source_of(product), 1) for product in eight_bit_products(graph))
+    return any(scale.dtype == np.float16 for scale in scales)
+
+
+def widen(graph: ir.Graph) -> None:
+    """Type the backbone of an FP16 graph as FP32, with no casts but its input's."""
+    head_weights = {value for node in graph if is_head(node) for value in node.inputs}
+    convert_weights(graph, ir.DataType.FLOAT16, ir.DataType.FLOAT, keep=head_weights)
+    for cast in backbone_nodes(graph, "Cast"):
+        before, after = operand(cast, 0), cast.outputs[0]
+        if before.is_graph_input():
+            cast.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT.value)
+            continue
+        if after.is_graph_output():
+            graph.outputs[graph.outputs.index(after)] = before
+            before.name, before.type, before.shape = after.name, after.type, after.shape
+        replace_output(cast, before)
+        graph.remove(cast, safe=True)

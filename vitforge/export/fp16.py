@@ -3,24 +3,38 @@
 import onnx_ir as ir
 
 from vitforge import graphs
+from vitforge.export.cffn_convs import cffn_as_convolutions
+from vitforge.export.window_rows import windows_by_position
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_KEEP = "vitforge.fp32"
-
-
-def keep_in_fp32(*nodes: ir.Node) -> None:
-    for node in nodes:
-        node.meta[_KEEP] = True
 
 
 def to_fp16(model: ir.Model) -> ir.Model:
-    """Retype an FP32 graph in place, but for norms, the outputs and nodes marked to be kept.
+    """Make a backbone's FP32 graph into the one that TensorRT builds, in place.
+
+    A float graph is first laid out as suits TensorRT. One with 8-bit layers keeps its layout,
+    because the CPU engines are made from it too.
+    """
+    if not graphs.eight_bit_products(model.graph):
+        windows_by_position(model.graph)
+        cffn_as_convolutions(model.graph)
+    return retype(graphs.tidy(model))
+
+
+def retype(model: ir.Model) -> ir.Model:
+    """Retype an FP32 graph in place, but for its norms, 8-bit products and outputs.
 
     A variance overflows FP16 once values pass 256. `stash_type` asks for FP32 statistics, but in
     a strongly typed network a norm computes in its input's type, so the casts are written out.
+
+    TensorRT writes an 8-bit product's sums in the product's type, and scales them only in the next
+    kernel. Five products of the largest INT8 codes already pass FP16's limit. The bias stays in
+    FP32 as well, since it cancels the zero point and can reach thousands.
     """
     graph = model.graph
-    kept = {n for n in graph if _is_norm(n) or n.meta.get(_KEEP)}
+    kept = {node for node in graph if _is_norm(node)}
+    for product in graphs.eight_bit_products(graph):
+        kept |= {*product.predecessors(), product, graphs.sole_reader(product)}
     graphs.convert_weights(graph, FLOAT, HALF, keep={x for node in kept for x in node.inputs})
     for node in list(graph):
         if node.op_type == "Cast":

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from vitforge import graphs
 from vitforge.calibration.activations import ACTIVATION_SCALE
 from vitforge.calibration.quantised import QuantisedLinear
-from vitforge.export.fp16 import keep_in_fp32
 
 
 def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
@@ -38,13 +37,7 @@ def insert_qdq(model: ir.Model, layers: dict[str, QuantisedLinear]) -> ir.Model:
         )
         product.replace_input_with(0, x)
         product.replace_input_with(1, weight)
-        add_bias = graphs.sole_reader(product)
-        graphs.set_array(add_bias, 1, layer.bias.numpy())
-        if layer.offset.ndim == 0 and layer.offset != 0:
-            # Nearly every code is near -128, so the product and the bias that cancels it are huge.
-            keep_in_fp32(
-                graphs.source_of(product, 0), graphs.source_of(product, 1), product, add_bias
-            )
+        graphs.set_array(graphs.sole_reader(product), 1, layer.bias.numpy())
     return graphs.tidy(model)
 
 

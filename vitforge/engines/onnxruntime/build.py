@@ -9,28 +9,17 @@ import onnx_ir as ir
 
 from vitforge import graphs
 
-FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 CONTRIB = "com.microsoft"
 UNSIGNED_ZERO = 128
 
 
 def int8_engine(graph: bytes) -> bytes:
     model = graphs.parse(graph)
-    _widen(model.graph)
-    for node in list(model.graph):
-        if node.op_type == "QuantizeLinear":
-            _use_integer_product(node)
+    graphs.widen(model.graph)
+    for quantise in graphs.backbone_nodes(model.graph, "QuantizeLinear"):
+        _use_integer_product(quantise)
     model.opset_imports[CONTRIB] = 1
     return graphs.serialise(graphs.tidy(model))
-
-
-def _widen(graph: ir.Graph) -> None:
-    graphs.convert_weights(graph, HALF, FLOAT)
-    for node in graph:
-        if node.op_type == "Cast" and graphs.operand(node, 0).is_graph_input():
-            node.attributes["to"] = ir.AttrInt64("to", FLOAT.value)
-        elif node.op_type == "Cast" and not node.outputs[0].is_graph_output():
-            graphs.replace_output(node, graphs.operand(node, 0))
 
 
 def _use_integer_product(quantise: ir.Node) -> None:

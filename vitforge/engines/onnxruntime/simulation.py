@@ -22,7 +22,7 @@ def simulate(bundle: Bundle, graph: Artifact) -> Runner:
 
 def _quantise_from_fp32(graph: ir.Graph) -> None:
     """ONNX Runtime 1.23 gets QuantizeLinear wrong for FP16. Widening its input changes no code."""
-    for node in [node for node in graph if node.op_type == "QuantizeLinear"]:
+    for node in graphs.backbone_nodes(graph, "QuantizeLinear"):
         x, scale = graphs.operand(node, 0), graphs.array_of(node, 1).astype(np.float32)
         node.replace_input_with(
             0, graphs.insert_before(node, "Cast", x, to=ir.DataType.FLOAT.value)
@@ -32,8 +32,8 @@ def _quantise_from_fp32(graph: ir.Graph) -> None:
 
 def _dequantise_weights(graph: ir.Graph) -> None:
     """With its rewrites off, ONNX Runtime would do this again for every image."""
-    for node in graph:
-        if node.op_type == "DequantizeLinear" and graphs.operand(node, 0).is_initializer():
+    for node in graphs.backbone_nodes(graph, "DequantizeLinear"):
+        if graphs.operand(node, 0).is_initializer():
             codes, scales = graphs.array_of(node, 0), graphs.array_of(node, 1)
             weight = (codes.astype(np.float32) * scales).astype(scales.dtype)
             graphs.replace_output(node, graphs.constant(graph, f"{node.name}.weight", weight))

@@ -25,7 +25,8 @@ def tokens_as_rows(graph: bytes) -> bytes | None:
     for node in list(model.graph):
         inputs = [(position, value) for position, value in enumerate(node.inputs) if value]
         maps = [rows.get(value, value) for _, value in inputs if value in rows or _is_map(value)]
-        if maps and node.op_type in _PER_TOKEN and not node.outputs[0].is_graph_output():
+        is_per_token = node.op_type in _PER_TOKEN and not graphs.is_head(node)
+        if maps and is_per_token and not node.outputs[0].is_graph_output():
             for position, value in inputs:
                 if value not in rows and not _is_weight(value):
                     flat = graphs.insert_before(node, "Flatten", value, tag=str(position), axis=3)
@@ -44,6 +45,7 @@ def _is_map(value: ir.Value) -> bool:
     return (
         node is not None
         and node.op_type == "Transpose"
+        and not graphs.is_head(node)
         and tuple(node.attributes["perm"].as_ints()) == (0, 2, 3, 1)
         and graphs.source_of(node).op_type in _MAP_MAKERS
     )

@@ -26,6 +26,15 @@ LANES = 2
 ALIGNMENT = 256  # TensorRT's requirement of a tensor's address
 
 
+def batch_buckets(max_batch: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, ...: the sizes that an executor may keep a CUDA graph for.
+
+    The next bucket up from any batch is at most half as large again.
+    """
+    sizes = {size << power for size in (1, 3) for power in range(max_batch.bit_length())}
+    return sorted({size for size in sizes if size < max_batch} | {max_batch})
+
+
 @dataclass(frozen=True)
 class Buffers:
     """A lane's stream, and the device addresses of its input and outputs at the largest batch."""

@@ -5,7 +5,7 @@ Networks are strongly typed, so the graph alone sets the precision.
 
 from typing import Any
 
-from vitforge.bundle import Bundle, ModelSpec, Target
+from vitforge.bundle import Artifact, Bundle, ModelSpec, Target
 from vitforge.engines.backend import BuiltEngine
 from vitforge.engines.tensorrt.library import is_rtx, logger_for
 from vitforge.errors import EngineError
@@ -17,8 +17,26 @@ def batch_profile(model: ModelSpec) -> list[tuple[int, ...]]:
     return [model.input_shape(batch) for batch in (1, model.max_batch, model.max_batch)]
 
 
-def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b"") -> BuiltEngine:
-    """`tensorrt` times kernels on the current GPU; `tensorrt_rtx` needs no GPU or cache."""
+def read_safe_graph(bundle: Bundle, graph: Artifact) -> bytes:
+    """Refuses a graph whose plan would overflow, which nothing but a run on a GPU would show."""
+    from vitforge import graphs  # imports onnx, which running an engine does not need
+
+    data = bundle.read(graph)
+    if graphs.can_overflow(graphs.parse(data).graph):
+        raise EngineError(
+            f"{graph.file} is from an older release, and its 8-bit products can overflow in "
+            f"TensorRT. Remake it with {bundle.command('build')}."
+        )
+    return data
+
+
+def build_plan(
+    trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b"", for_turing: bool = False
+) -> BuiltEngine:
+    """`tensorrt` times kernels on the current GPU; `tensorrt_rtx` needs no GPU or cache.
+
+    `tensorrt_rtx` builds for Ampere and later GPUs or, with `for_turing`, for Turing alone.
+    """
     logger = logger_for(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -30,6 +48,9 @@ def build_plan(trt: Any, graph: bytes, model: ModelSpec, timing_cache: bytes = b
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
+    if for_turing:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM75, 0)
     profile = builder.create_optimization_profile()
     profile.set_shape(INPUT, *batch_profile(model))
     config.add_optimization_profile(profile)

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from vitforge.bundle import Artifact, Bundle, ModelSpec, Target
 from vitforge.engines.backend import BuiltEngine
-from vitforge.engines.onnx_source import read_graph
 from vitforge.engines.tensorrt.backend import TensorRt
-from vitforge.engines.tensorrt.build import batch_profile, stored_timing_cache
+from vitforge.engines.tensorrt.build import batch_profile, read_safe_graph, stored_timing_cache
 from vitforge.errors import EngineError, UnavailableError
 from vitforge.names import INPUT
 
@@ -87,4 +86,4 @@ def build(
     # It discards one that is from another GPU or version.
     caches = [artifact for artifact in bundle.manifest.artifacts if artifact.kind == "tuning"]
     cache = stored_timing_cache(bundle, caches[-1].target) if caches else b""
-    return build_plan(trtexec, read_graph(bundle, graph), bundle.model, gpu_index, cache)
+    return build_plan(trtexec, read_safe_graph(bundle, graph), bundle.model, gpu_index, cache)

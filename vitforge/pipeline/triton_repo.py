@@ -10,6 +10,7 @@ from vitforge.engines.request import Request
 from vitforge.engines.tensorrt.backend import TensorRt
 from vitforge.errors import InputError, WrongResultError
 from vitforge.host import require_local
+from vitforge.pipeline.remaking import mended
 from vitforge.precisions import PRECISIONS
 from vitforge.report.summary import Row, Summary, summarise
 from vitforge.service.triton_server import VERSION, model_files
@@ -39,13 +40,14 @@ def triton_repo(
             f"{graph.file} has failed its checks for TensorRT. See why with "
             f"{opened.command('info')}, and name another --precision."
         )
-    files = model_files(name, opened.model, precision, opened.read(graph))
+    data = mended(opened, graph) or opened.read(graph)
+    files = model_files(name, opened.model, precision, data)
     folder = Path(repository, name)
     if not folder.exists():
         _write_whole(folder, files)
     elif not all(
-        (folder / file).is_file() and (folder / file).read_bytes() == data
-        for file, data in files.items()
+        (folder / file).is_file() and (folder / file).read_bytes() == content
+        for file, content in files.items()
     ):
         raise InputError(
             f"{folder} holds something else, and is left as it is: an engine built there would no "

@@ -18,6 +18,8 @@ def windows_in_batch(graph: bytes) -> bytes:
         if not after or add.op_type != "Add":
             continue
         (mix, proj), scores = after, graphs.source_of(add)
+        if graphs.sole_reader(mix).op_type != "Reshape":  # the windows are in the batch already
+            continue
         _, groups, area, _ = graphs.array_of(add, 1).shape
         head_size = graphs.array_of(graphs.sole_reader(mix), 1)[-1]
         heads = len(graphs.array_of(proj, 1)) // head_size

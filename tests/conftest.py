@@ -57,6 +57,15 @@ def one_cpu_backend():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps the stand-in's compiled kernels out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setattr("vitforge.engines.tensorrt.runtime_cache.cache_root", lambda: folder)
+        yield
+
+
 @pytest.fixture(scope="module")
 def every_cpu_backend(deployed_original):
     """The shared miniature is deployed first, so that it has ONNX Runtime's engines alone."""

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from vitforge.errors import BundleError, InputError
+from vitforge.names import HEAD_PREFIX
 
 OPSET = 20
 MAX_BYTES = 2_100_000_000  # protobuf's limit, less room for the nodes
-# The nodes of a model's own head are named with this. They may be anything, so passes skip them.
-HEAD_PREFIX = "head:/"
 
 
 def parse(data: bytes) -> ir.Model:
@@ -107,6 +106,7 @@ def replace_output(node: ir.Node, value: ir.Value) -> None:
 
 
 def is_head(node: ir.Node) -> bool:
+    """A model's own head may hold anything, so the passes for our backbones skip its nodes."""
     return (node.name or "").startswith(HEAD_PREFIX)
 
 

@@ -160,7 +160,7 @@ def test_graph_has_the_form_that_tensorrt_wants():
         for n in graph.graph
         if "mlp.fc" in n.name and n.name.endswith(("fc1/Add", "fc2/Add"))
     }
-    assert biases["layers.0.blocks.0.mlp.fc1/Add"] == np.float16
+    assert biases["layers.0.blocks.0.mlp.fc1/Add"] == np.float32, "it follows an FP32 product"
     assert biases["layers.0.blocks.0.mlp.fc2/Add"] == np.float32, "it cancels a large offset"
 
 

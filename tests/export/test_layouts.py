@@ -20,6 +20,7 @@ from vitforge.export.fp16 import to_fp16
 from vitforge.export.tracing import trace
 from vitforge.export.window_rows import windows_by_position
 from vitforge.models.pixels import PixelModel, folded, output_shapes
+from vitforge.names import HEAD_PREFIX
 
 
 def graph_of(model, output="logits", prepare=folded):
@@ -88,7 +89,7 @@ def test_the_other_attention_layout_can_be_made_from_ours():
 def test_a_head_that_looks_like_a_backbone_is_left_alone(make):
     graph = graph_of(make())
     for node in graph.graph:
-        node.name = graphs.HEAD_PREFIX + node.name
+        node.name = HEAD_PREFIX + node.name
     before = graphs.serialise(graph)
     assert graphs.serialise(laid_out(graph)) == before
     assert tokens_as_rows(before) is None

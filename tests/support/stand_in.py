@@ -18,6 +18,7 @@ import tensorrt_rtx
 import torch
 from cuda.bindings import driver as real_driver
 
+from tests.support.runtime_cache import RuntimeConfig
 from vitforge.engines.onnxruntime.runner import open_session
 
 OK = real_driver.CUresult.CUDA_SUCCESS
@@ -188,7 +189,7 @@ def tensorrt(driver, name="tensorrt", version="10.8.0.43"):
         user_managed = tensorrt_rtx.ExecutionContextAllocationStrategy.USER_MANAGED
         return SimpleNamespace(
             device_memory_size_v2=1024,
-            create_runtime_config=SimpleNamespace,
+            create_runtime_config=RuntimeConfig,
             create_execution_context=lambda how: Context(
                 driver, session, how is not user_managed, lambda logits: trt.spoil(logits)
             ),

@@ -19,6 +19,7 @@ from vitforge.errors import EngineError, InputError, UnavailableError, Unsupport
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.fused_program import add_program
+from vitforge.pipeline.remaking import remake_overflowing_graphs
 from vitforge.progress import track
 from vitforge.report.summary import Summary, summarise
 
@@ -46,6 +47,7 @@ def build(
     )
     program = trtexec_program.find_trtexec(trtexec) if trtexec else None
     with editing(bundle) as draft:
+        remake_overflowing_graphs(draft)
         if program:
             errors: list[str] = []
             sources = _graphs(draft, request)
@@ -75,6 +77,8 @@ def trtexec_commands(
 ) -> list[str]:
     """The shell lines that build the same engines by hand, into the working folder."""
     opened, request = open_bundle(bundle), _trtexec_request(precision, backend, device)
+    for graph in _graphs(opened, request):
+        trtexec_program.read_safe_graph(opened, graph)  # only to check it
     return [
         shlex.join(
             trtexec_program.command(
@@ -99,7 +103,7 @@ def build_into(
         (backend, graph, target)
         for backend, target in _build_targets(request, draft).items()
         for graph in sources
-        if graph.precision in backend.precisions
+        if graph.precision in backend.precisions_on(request.gpu_index)
     ]
     if not jobs:
         raise UnavailableError(

@@ -22,7 +22,8 @@ from vitforge.pipeline.calibrate import calibrate_into, calibration_limit
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.evaluation import Evaluation
-from vitforge.pipeline.export import export_into, resolve_source
+from vitforge.pipeline.export import RECIPE, export_into, resolve_source
+from vitforge.pipeline.remaking import remake_graphs
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import CLASSES, setting
 from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMULATED
@@ -110,6 +111,7 @@ def deploy(
             if precisions:
                 raise InputError("8-bit engines need calibration images. Give some with --images.")
             log.warning("No INT8 engine is made: there are no images to calibrate on (--images).")
+        remake_graphs(draft, wanted, RECIPE)
         _, errors = build_into(draft, request, reuse=True, precisions=wanted)
         live = source.reference if source else None
         with closing(Evaluation(draft, judging, live, reuse=True)) as evaluation:

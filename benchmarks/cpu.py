@@ -22,7 +22,7 @@ from vitforge.pipeline.sampling import sample_images
 from vitforge.precisions import PRECISIONS
 from vitforge.verify.benchmark import race, wall_clock
 
-MODELS = ("swin_tiny", "swin_small", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
+MODELS = ("swin_tiny", "swin_small", "swin_v2_tiny", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
 BATCHES = (1, 8)
 FUSED = f"{OURS} INT8, fused"
 IMAGES_FOR_RANDOM_WEIGHTS = 32

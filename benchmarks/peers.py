@@ -12,7 +12,7 @@ from torch import nn
 from vitforge import host
 from vitforge.bundle import Bundle
 from vitforge.graphs import OPSET
-from vitforge.models import CATALOGUE
+from vitforge.models import CATALOGUE, Swin
 from vitforge.models.pixels import PixelModel
 from vitforge.models.reference import source_model
 from vitforge.names import INPUT, OUTPUT
@@ -23,10 +23,10 @@ def plain_model(bundle: Bundle) -> nn.Module:
     ours, variant = source_model(bundle), CATALOGUE.get(bundle.model.name)
     if variant is None or variant.timm_name is None:
         return ours
-    sized = {"img_size": ours.config.size} if ours.family == "swin" else {}
+    sized = {"img_size": ours.config.size} if isinstance(ours, Swin) else {}
     theirs = timm.create_model(variant.timm_name, num_classes=ours.config.num_classes, **sized)
-    shapes = {name: tensor.shape for name, tensor in theirs.state_dict().items()}
-    theirs.load_state_dict({name: t.reshape(shapes[name]) for name, t in ours.state_dict().items()})
+    weights = ours.state_dict()
+    theirs.load_state_dict({n: weights[n].reshape(t.shape) for n, t in theirs.state_dict().items()})
     return theirs.eval()
 
 

@@ -13,6 +13,7 @@ PARAMETERS = {
     "swin_small": 49_606_258,
     "swin_base": 87_768_224,
     "swin_large": 196_532_476,
+    "swin_v2_tiny": 28_347_154,
     "epvt_tiny": 3_418_440,
     "epvt_small": 18_319_528,
     "epvt_small_14m": 14_058_152,
@@ -36,7 +37,8 @@ def test_published_variants_are_timms(name):
     import timm
 
     variant = CATALOGUE[name]
-    assert timm.get_pretrained_cfg(f"{variant.timm_name}.{variant.timm_tag}").num_classes == 1000
+    published = timm.get_pretrained_cfg(f"{variant.timm_name}.{variant.timm_tag}")
+    assert published.num_classes == variant.config.num_classes
     with torch.device("meta"):
         ours, theirs = create_model(name), timm.create_model(variant.timm_name)
     assert count(ours) == count(theirs)

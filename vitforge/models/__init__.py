@@ -1,4 +1,4 @@
-"""Trainable Swin, EPVT and PVTv2, and the loading of their weights."""
+"""Trainable Swin, Swin V2, EPVT and PVTv2, and the loading of their weights."""
 
 from vitforge.models.catalogue import CATALOGUE, create_model
 from vitforge.models.epvt.config import EpvtConfig
@@ -6,6 +6,8 @@ from vitforge.models.epvt.model import Epvt
 from vitforge.models.loading.checkpoints import save_checkpoint
 from vitforge.models.swin.config import SwinConfig
 from vitforge.models.swin.model import Swin
+from vitforge.models.swin_v2.config import SwinV2Config
+from vitforge.models.swin_v2.model import SwinV2
 from vitforge.models.timm_registry import register_with_timm
 
 __all__ = [
@@ -14,6 +16,8 @@ __all__ = [
     "EpvtConfig",
     "Swin",
     "SwinConfig",
+    "SwinV2",
+    "SwinV2Config",
     "create_model",
     "register_with_timm",
     "save_checkpoint",

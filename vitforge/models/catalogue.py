@@ -8,9 +8,11 @@ from vitforge.models.base import OPTIONAL, Model, ModelConfig
 from vitforge.models.epvt.family import EPVT
 from vitforge.models.family import Family, Variant
 from vitforge.models.swin.family import SWIN
+from vitforge.models.swin_v2.family import SWIN_V2
 
 FAMILIES = (
     SWIN,
+    SWIN_V2,
     EPVT,
 )
 CATALOGUE = {name: variant for family in FAMILIES for name, variant in family.variants.items()}
@@ -24,6 +26,8 @@ _INCIDENTAL = (
     "embedding_eps",
     "final_norm",
     "map_norms",
+    "fixed_windows",
+    "masked",
 )
 
 
@@ -59,8 +63,12 @@ def describe(config: ModelConfig) -> dict[str, Any]:
     for field in fields(config):
         value = getattr(config, field.name)
         if field.metadata != OPTIONAL or value != field.default:
-            described[field.name] = list(value) if isinstance(value, tuple) else value
+            described[field.name] = _as_lists(value)
     return described
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 
 def parse_architecture(description: dict[str, Any]) -> ModelConfig:
@@ -79,4 +87,4 @@ def parse_architecture(description: dict[str, Any]) -> ModelConfig:
 
 
 def family_of(config: ModelConfig) -> Family:
-    return next(family for family in FAMILIES if isinstance(config, family.model.config_type))
+    return next(family for family in FAMILIES if type(config) is family.model.config_type)

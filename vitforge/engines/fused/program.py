@@ -113,17 +113,31 @@ class Merge(Part):
     layer: Linear
 
     def shape_after(self, shape: Shape) -> Shape:
-        rows, columns = (-(-side // 2) for side in shape[:2])
-        _require_indices(self.order, (rows * columns, 4), PAD, shape.tokens)
-        merged = Shape(rows, columns, self.layer.outputs(4 * shape.width))
-        return Norm(self.eps, None).shape_after(merged)
+        return Norm(self.eps, None).shape_after(_merged(shape, self.order, self.layer))
 
 
-class WindowBlock(Part):
-    """Attention inside windows, then an MLP, each after a bare norm and added to its input.
+class PostNormMerge(Part):
+    """Each 2x2 tokens, named by a row of `order`, are joined, projected and then normalised."""
 
-    Queries come out of `qkv` already scaled. A window's scores get its heads' `bias`, and the mask
-    that its entry in `kinds` names. A token that is padding has `fill` for its q, k and v.
+    order: Array
+    layer: Linear
+    norm: Norm
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return self.norm.shape_after(_merged(shape, self.order, self.layer))
+
+
+def _merged(shape: Shape, order: Array, layer: Linear) -> Shape:
+    rows, columns = (-(-side // 2) for side in shape[:2])
+    _require_indices(order, (rows * columns, 4), PAD, shape.tokens)
+    return Shape(rows, columns, layer.outputs(4 * shape.width))
+
+
+class Windowed(Part):
+    """What the blocks with attention inside windows, and then an MLP, have in common.
+
+    A window's scores get its heads' `bias`, and the mask that its entry in `kinds` names. A token
+    that is padding has `fill` for its q, k and v.
     """
 
     windows: Array  # [windows, N]: the tokens of each, or PAD
@@ -132,7 +146,6 @@ class WindowBlock(Part):
     bias: Array  # [heads, N, N], by query and then key
     fill: Array  # [3 * width]
     heads: int
-    eps: float
     qkv: Linear
     proj: Linear
     fc1: Linear
@@ -153,7 +166,36 @@ class WindowBlock(Part):
         _require_floats(self.fill, self.qkv.outputs(width, 3 * width))
         self.proj.outputs(width, width)
         self.fc2.outputs(self.fc1.outputs(width), width)
-        return Norm(self.eps, None).shape_after(shape)
+        return shape
+
+
+class WindowBlock(Windowed):
+    """Attention and the MLP each come after a bare norm, and are added to that norm's input.
+
+    Queries come out of `qkv` already scaled.
+    """
+
+    eps: float
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return Norm(self.eps, None).shape_after(super().shape_after(shape))
+
+
+class CosineBlock(Windowed):
+    """A score is the cosine between a query and a key, times its head's entry in `scales`.
+
+    x += attention_norm(attention(x))
+    x += mlp_norm(mlp(x))
+    """
+
+    scales: Array  # [heads]
+    attention_norm: Norm
+    mlp_norm: Norm
+
+    def shape_after(self, shape: Shape) -> Shape:
+        _require_floats(self.scales, self.heads)
+        self.attention_norm.shape_after(super().shape_after(shape))
+        return self.mlp_norm.shape_after(shape)
 
 
 class Depthwise(Part):
@@ -245,7 +287,17 @@ class MapOutput(Part):
         return shape.width, shape.rows, shape.columns
 
 
-Step = Convolution | Merge | WindowBlock | PooledBlock | Norm | Head | MapOutput
+Step = (
+    Convolution
+    | Merge
+    | PostNormMerge
+    | WindowBlock
+    | CosineBlock
+    | PooledBlock
+    | Norm
+    | Head
+    | MapOutput
+)
 
 
 class Program(Part):

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 # A fragment of a tensor's name that identifies a related model which we do not support.
 _RELATIVES = {
-    "logit_scale": "Swin V2",
+    "attn.meta_mlp": "timm's swinv2_cr, which differs from Swin V2",
+    "w_msa.cpb_mlp": "OpenMMLab's Swin V2",
     "absolute_pos_embed": "Swin with absolute positions",
     "position_embeddings": "a model with absolute positions, such as ViT or PVT v1",
     "pos_embed": "a model with absolute positions, such as ViT or PVT v1",
@@ -45,6 +46,14 @@ class Translation:
     head_position: int
 
 
+def tensors_of(module: torch.nn.Module) -> Tensors:
+    """A live module's state dict, with whatever else shows its architecture."""
+    tensors = dict(module.state_dict())
+    for family in FAMILIES:
+        tensors |= family.unsaved_tensors(module)
+    return tensors
+
+
 def translate(tensors: Tensors) -> Translation:
     refuse_adapter_tensors(tensors)
     known = [(family, layout) for family in FAMILIES for layout in family.layouts]
@@ -55,8 +64,8 @@ def translate(tensors: Tensors) -> Translation:
             return _translate(tensors, family, layout, prefixes)
     _refuse_relatives(tensors)
     raise InputError(
-        f"The tensors (such as {next(iter(tensors), 'none')}) are not a Swin, EPVT or PVTv2 "
-        "model's as Microsoft, timm, transformers, torchvision or OpenMMLab name them."
+        f"The tensors (such as {next(iter(tensors), 'none')}) are not a Swin, Swin V2, EPVT "
+        "or PVTv2 model's as Microsoft, timm, transformers, torchvision or OpenMMLab name them."
     )
 
 
@@ -65,7 +74,7 @@ def _refuse_relatives(names: Collection[str]) -> None:
         if name := next((name for name in names if fragment in name), None):
             raise InputError(
                 f"{name} shows that this is {relative}, which is not supported. "
-                "Use Swin, EPVT or PVTv2."
+                "Use Swin, Swin V2, EPVT or PVTv2."
             )
 
 
@@ -93,8 +102,9 @@ def _translate(
                 f"{stored_names[new]} there. Remove the one that the head does not read."
             )
         if not new.endswith(_NOT_LEARNED):
-            renamed[new] = layout.convert(new, own[old]) if layout.convert else own[old]
-            stored_names[new] = prefix + old
+            parts = layout.split(new, layout.convert(new, own[old]) if layout.convert else own[old])
+            renamed |= parts
+            stored_names |= dict.fromkeys(parts, prefix + old)
     outside = {n: t for n, t in tensors.items() if not n.startswith(prefix) and n not in copies}
     position = positions.pop() if len(positions) == 1 else 0
     return Translation(family, layout, prefix, _joined(renamed), stored_names, outside, position)

@@ -89,8 +89,10 @@ class SwinConfig(ModelConfig):
         return windows.raster_order(self.grid(stage)) if PAD in order else order
 
 
-def from_tensors(tensors: dict[str, Tensor], size: Pair | None) -> SwinConfig:
-    """Read the architecture off the bias tables, which are [(2 * window - 1) ** 2, heads]."""
+def width_depths_and_heads(
+    tensors: dict[str, Tensor], per_head: str, heads_axis: int
+) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """`per_head` is the pattern of the name of a block's tensor that has an axis of heads."""
     blocks = {
         (int(match[1]), int(match[2]))
         for name in tensors
@@ -98,20 +100,24 @@ def from_tensors(tensors: dict[str, Tensor], size: Pair | None) -> SwinConfig:
     }
     stages = range(1 + max((stage for stage, _ in blocks), default=0))
     try:
-        tables = [tensors[TABLE.format(stage, 0)] for stage in stages]
+        heads = tuple(tensors[per_head.format(stage, 0)].shape[heads_axis] for stage in stages)
         width = len(tensors["patch_embed.proj.weight"])
     except KeyError as error:
         raise InputError(
             f"The checkpoint does not fit a Swin: {error.args[0]} is missing."
         ) from error
-    window = (math.isqrt(len(tables[0])) + 1) // 2
-    if size is None and len(tables[-1]) < len(tables[0]):
+    return width, tuple(1 + max(b for s, b in blocks if s == stage) for stage in stages), heads
+
+
+def from_tensors(tensors: dict[str, Tensor], size: Pair | None) -> SwinConfig:
+    """Read the architecture off the bias tables, which are [(2 * window - 1) ** 2, heads]."""
+    width, depths, heads = width_depths_and_heads(tensors, TABLE, heads_axis=-1)
+    last = len(depths) - 1
+    first_rows, last_rows = (len(tensors[TABLE.format(stage, 0)]) for stage in (0, last))
+    window = (math.isqrt(first_rows) + 1) // 2
+    if size is None and last_rows < first_rows:
         raise InputError("These weights were trained on unusually small images. Give their --size.")
-    side = 224 if window == 7 else window * PATCH * 2 ** stages[-1]
+    side = 224 if window == 7 else window * PATCH * 2**last
     return SwinConfig(
-        width=width,
-        depths=tuple(1 + max(b for s, b in blocks if s == stage) for stage in stages),
-        heads=tuple(table.shape[-1] for table in tables),
-        window=window,
-        size=size or (side, side),
+        width=width, depths=depths, heads=heads, window=window, size=size or (side, side)
     )

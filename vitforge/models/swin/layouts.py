@@ -17,7 +17,7 @@ _MERGE_LATER: Rename = (
 _HEAD: Rename = (r"^(head|classifier)\.(weight|bias)$", r"head.fc.\2")
 # A backbone for detection or segmentation norms the map of each stage that it returns.
 _MAP_NORMS: Rename = (r"^norm(\d+)", r"map_norms.\1")
-_TRANSFORMERS: tuple[Rename, ...] = (
+TRANSFORMERS: tuple[Rename, ...] = (
     (r"^(swin\.)?(encoder\.)?", ""),
     (r"^hidden_states_norms\.stage(\d+)", lambda m: f"map_norms.{int(m[1]) - 1}"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
@@ -33,15 +33,17 @@ _TRANSFORMERS: tuple[Rename, ...] = (
     _MERGE_LATER,
     _HEAD,
 )
-_TORCHVISION: tuple[Rename, ...] = (
+TORCHVISION: tuple[Rename, ...] = (
     (r"^features\.0\.0", "patch_embed.proj"),
     (r"^features\.0\.2", "patch_embed.norm"),
     (r"^features\.(\d+)\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.blocks.{m[2]}"),
     (r"^features\.(\d+)", lambda m: f"layers.{int(m[1]) // 2}.downsample"),
-    (r"mlp\.0", "mlp.fc1"),
-    (r"mlp\.3", "mlp.fc2"),
+    (r"\.mlp\.0", ".mlp.fc1"),
+    (r"\.mlp\.3", ".mlp.fc2"),
     _HEAD,
 )
+MICROSOFT: tuple[Rename, ...] = (_MERGE_LATER, _HEAD)
+TIMM_FEATURES: tuple[Rename, ...] = ((r"^layers_", "layers."),)
 _OPENMMLAB: tuple[Rename, ...] = (
     (r"^stages", "layers"),
     (r"^patch_embed\.projection", "patch_embed.proj"),
@@ -55,6 +57,12 @@ _OPENMMLAB_CLASSIFIER: tuple[Rename, ...] = (
     (r"^norm\d+", "norm"),
     *_OPENMMLAB,
 )
+
+
+def _is_v1(names: Collection[str], prefix: str) -> bool:
+    """Swin V2 shares some markers with Swin, but has an MLP where Swin has a table of biases."""
+    own = (name for name in names if name.startswith(prefix))
+    return not any(re.search(r"\.(cpb|continuous_position_bias)_mlp\.", name) for name in own)
 
 
 def _is_for_dense_task(names: Collection[str], prefix: str) -> bool:
@@ -82,14 +90,14 @@ def _from_openmmlab(name: str, tensor: Tensor) -> Tensor:
 # Microsoft's layout, which is also old timm's, must come before timm's: the two differ only in
 # that Microsoft's has a merge in stage 0.
 LAYOUTS = (
-    Layout("transformers", "swin.embeddings.norm.weight", _TRANSFORMERS),
-    Layout("transformers", "embeddings.norm.weight", _TRANSFORMERS),
+    Layout("transformers", "swin.embeddings.norm.weight", TRANSFORMERS, fits=_is_v1),
+    Layout("transformers", "embeddings.norm.weight", TRANSFORMERS, fits=_is_v1),
     Layout(
         "openmmlab",
         f"stages.0.blocks.0.attn.w_msa.{_TABLE}",
         (_MAP_NORMS, *_OPENMMLAB),
         _from_openmmlab,
-        _is_for_dense_task,
+        fits=_is_for_dense_task,
     ),
     Layout(
         "openmmlab",
@@ -97,9 +105,11 @@ LAYOUTS = (
         _OPENMMLAB_CLASSIFIER,
         _from_openmmlab,
     ),
-    Layout("torchvision", f"features.1.0.attn.{_TABLE}", _TORCHVISION),
-    Layout("microsoft", "layers.0.downsample.reduction.weight", (_MERGE_LATER, _HEAD, _MAP_NORMS)),
+    Layout("torchvision", f"features.1.0.attn.{_TABLE}", TORCHVISION),
+    Layout(
+        "microsoft", "layers.0.downsample.reduction.weight", (*MICROSOFT, _MAP_NORMS), fits=_is_v1
+    ),
     Layout("timm", f"layers.0.blocks.0.attn.{_TABLE}"),
     # timm's features_only
-    Layout("timm", f"layers_0.blocks.0.attn.{_TABLE}", ((r"^layers_", "layers."),)),
+    Layout("timm", f"layers_0.blocks.0.attn.{_TABLE}", TIMM_FEATURES),
 )

@@ -6,6 +6,8 @@ and un-window, un-roll, roll and window between two blocks are one constant gath
 
 import math
 import warnings
+from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -43,33 +45,44 @@ class Reorder(nn.Module):
         return ops.take_tokens(tokens, self.index, self.is_pad, fill.to(tokens.dtype))
 
 
-class WindowAttention(nn.Module):
+class WindowedLayer(nn.Module):
+    """The projections, windows and masks of attention, whichever way it scores."""
+
     relative_positions: Tensor
     mask: Tensor | None
-    folded_padding: Tensor | None
 
-    def __init__(self, config: SwinConfig, stage: int, block: int, held: Order) -> None:
+    def __init__(
+        self,
+        config: SwinConfig,
+        stage: int,
+        block: int,
+        held: Order,
+        qkv_bias: bool = True,
+        masked: float = windows.MASKED,
+    ) -> None:
         super().__init__()
         width, self.heads = config.width * 2**stage, config.heads[stage]
         grid, window = config.grid(stage), config.stage_window(stage)
         shift = config.shift(stage, block)
-        self.scale = (width // self.heads) ** -0.5
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
         self.proj = nn.Linear(width, width)
-        table = torch.empty((2 * window[0] - 1) * (2 * window[1] - 1), self.heads)
-        self.relative_position_bias_table = nn.Parameter(nn.init.trunc_normal_(table, std=0.02))
         # Both are the identity unless the windows need padding: see SwinConfig.token_order.
         windowed = config.window_order(stage, block).ravel()
         self.pad, self.unpad = Reorder(held, windowed), Reorder(windowed, held)
         relative = torch.from_numpy(windows.relative_positions(window))
-        mask = torch.from_numpy(windows.shift_mask(grid, window, shift)) if any(shift) else None
+        mask = None
+        if any(shift):
+            mask = torch.from_numpy(windows.shift_mask(grid, window, shift, masked))
         self.register_buffer("relative_positions", relative, persistent=False)
         self.register_buffer("mask", mask, persistent=False)
-        self.register_buffer("folded_padding", None, persistent=False)
+
+    def bias_table(self) -> Tensor:
+        """[offsets, heads]: the bias for each offset between two tokens of a window."""
+        raise NotImplementedError
 
     def position_bias(self) -> Tensor:
         """[heads, N, N]."""
-        return self.relative_position_bias_table[self.relative_positions].permute(2, 0, 1)
+        return self.bias_table()[self.relative_positions].permute(2, 0, 1)
 
     def bias(self) -> Tensor:
         """Position bias plus shift mask, [1, heads or windows * heads, N, N]."""
@@ -77,6 +90,21 @@ class WindowAttention(nn.Module):
         if self.mask is not None:
             bias = (bias + self.mask[:, None]).flatten(0, 1)
         return bias[None].contiguous()
+
+
+class WindowAttention(WindowedLayer):
+    folded_padding: Tensor | None
+
+    def __init__(self, config: SwinConfig, stage: int, block: int, held: Order) -> None:
+        super().__init__(config, stage, block, held)
+        rows, columns = config.stage_window(stage)
+        self.scale = (self.proj.in_features // self.heads) ** -0.5
+        table = torch.empty((2 * rows - 1) * (2 * columns - 1), self.heads)
+        self.relative_position_bias_table = nn.Parameter(nn.init.trunc_normal_(table, std=0.02))
+        self.register_buffer("folded_padding", None, persistent=False)
+
+    def bias_table(self) -> Tensor:
+        return self.relative_position_bias_table
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Padding is zeros after the norm, whose projection is the unfolded bias. Inserting that
@@ -95,14 +123,27 @@ class Mlp(nn.Module):
         return self.fc2(F.gelu(self.fc1(tokens)))
 
 
-class Block(nn.Module):
+class BlockLayers(nn.Module):
+    """A block's layers, whichever order it applies them in."""
+
+    attention_type: ClassVar[Callable[..., WindowedLayer]]
+
     def __init__(self, config: SwinConfig, stage: int, block: int) -> None:
         super().__init__()
         width, order = config.width * 2**stage, config.token_order(stage, block)
         self.drop_rate = config.drop_rates()[stage][block]
         self.reorder = Reorder(config.token_order(stage, max(block - 1, 0)), order)
-        self.norm1, self.attn = nn.LayerNorm(width), WindowAttention(config, stage, block, order)
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = type(self).attention_type(config, stage, block, order)
         self.norm2, self.mlp = nn.LayerNorm(width), Mlp(width)
+
+    def fold_(self) -> None:
+        raise NotImplementedError
+
+
+class Block(BlockLayers):
+    attention_type = WindowAttention
+    attn: WindowAttention
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.reorder(x)
@@ -144,14 +185,22 @@ class PatchMerging(nn.Module):
         self.norm, self.reduction = nn.LayerNorm(2 * width), nn.Linear(2 * width, width, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.reduction(self.norm(self.reorder(tokens).reshape(-1, *self.merged_shape)))
+        return self.reduction(self.norm(self.joined(tokens)))
+
+    def joined(self, tokens: Tensor) -> Tensor:
+        return self.reorder(tokens).reshape(-1, *self.merged_shape)
+
+    def fold_(self) -> None:
+        self.norm = fold_norm(self.norm, self.reduction)
 
 
 class Stage(nn.Module):
-    def __init__(self, config: SwinConfig, stage: int) -> None:
+    def __init__(
+        self, config: SwinConfig, stage: int, block: type[BlockLayers], merging: type[PatchMerging]
+    ) -> None:
         super().__init__()
-        self.downsample = PatchMerging(config, stage) if stage else nn.Identity()
-        self.blocks = nn.Sequential(*(Block(config, stage, i) for i in range(config.depths[stage])))
+        self.downsample = merging(config, stage) if stage else nn.Identity()
+        self.blocks = nn.Sequential(*(block(config, stage, i) for i in range(config.depths[stage])))
         self.grid, last = config.grid(stage), config.token_order(stage, config.depths[stage] - 1)
         self.to_raster = Reorder(last, windows.raster_order(self.grid))
 
@@ -166,6 +215,8 @@ class Swin(Model):
     family = "swin"
     config_type = SwinConfig
     head_name = "head.fc"
+    block_type: ClassVar[type[BlockLayers]] = Block
+    merging_type: ClassVar[type[PatchMerging]] = PatchMerging
     config: SwinConfig
 
     def __init__(self, config: SwinConfig) -> None:
@@ -173,7 +224,9 @@ class Swin(Model):
         stages = range(len(config.depths))
         width = config.width * 2 ** stages[-1]
         self.patch_embed = PatchEmbedding(config)
-        self.layers = nn.Sequential(*(Stage(config, stage) for stage in stages))
+        self.layers = nn.Sequential(
+            *(Stage(config, stage, self.block_type, self.merging_type) for stage in stages)
+        )
         self.norm = nn.LayerNorm(width, elementwise_affine=config.final_norm)
         self.head = nn.ModuleDict({"fc": self.make_head(width)})
         self.map_norms = nn.ModuleDict(
@@ -199,10 +252,8 @@ class Swin(Model):
 
     def fold_(self) -> None:
         for module in list(self.modules()):
-            if isinstance(module, Block):
+            if isinstance(module, BlockLayers | PatchMerging):
                 module.fold_()
-            elif isinstance(module, PatchMerging):
-                module.norm = fold_norm(module.norm, module.reduction)
 
     def adapt_weights(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         adapted = dict(tensors)

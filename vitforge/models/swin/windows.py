@@ -41,14 +41,16 @@ def positions(held: Order, wanted: Order) -> Order:
     return place[wanted]
 
 
-def shift_mask(grid: Pair, window: Pair, shift: Pair) -> NDArray[np.float32]:
-    """[windows, N, N]: MASKED between tokens that only the roll brought together."""
+def shift_mask(
+    grid: Pair, window: Pair, shift: Pair, masked: float = MASKED
+) -> NDArray[np.float32]:
+    """[windows, N, N]: `masked` between tokens that only the roll brought together."""
     wrapped = []
     for length, side, by in zip(grid, window, shift, strict=True):
         padded = length + -length % side
         wrapped.append((np.arange(padded) >= padded - by).astype(np.int64))
     region = _partition(2 * wrapped[0][:, None] + wrapped[1], window)
-    return np.where(region[:, :, None] == region[:, None, :], 0, MASKED).astype(np.float32)
+    return np.where(region[:, :, None] == region[:, None, :], 0, masked).astype(np.float32)
 
 
 def relative_positions(window: Pair) -> Order:

@@ -24,6 +24,7 @@ from vitforge.engines.fused.cpu.runner import Executable
 from vitforge.engines.fused.cpu.schedule import Schedule
 from vitforge.engines.fused.quantising import with_quantised_layers
 from vitforge.models import ops, steps
+from vitforge.models.swin_v2.model import cosine_attention
 
 
 class Bench:
@@ -90,7 +91,7 @@ def test_this_is_the_instruction_set_that_was_asked_for():
 
 
 @pytest.mark.parametrize(
-    ("count", "inputs", "outputs"), [(1, 32, 32), (50, 96, 160), (13, 3104, 64)]
+    ("count", "inputs", "outputs"), [(1, 32, 32), (50, 96, 160), (51, 64, 32), (13, 3104, 64)]
 )
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 @pytest.mark.parametrize("bits", [8, 16])
@@ -175,6 +176,27 @@ def test_attention_with_a_bias_and_a_mask(bench, area):
     tables = bench.packer.scores(bias.numpy()), bench.packer.scores(mask[None].numpy())
     bench.chain.attend(q, bench.chain.pack_keys(k, v, 2, bench.chain.slab), q, tables)
     assert_close(bench.result(q), ops.window_attention(qkv, (bias + mask)[None], 2, 1.0), 4e-3)
+
+
+@pytest.mark.parametrize(("area", "head_size"), [(1, 32), (64, 32), (35, 16), (256, 32), (9, 80)])
+@pytest.mark.parametrize("noise", [0.1, 10.0])
+def test_cosine_attention(bench, area, head_size, noise):
+    """With little noise, every cosine is near 1: the largest sums, and the closest scores."""
+    scales, bias = torch.tensor([100.0, 5.0]), -4 * torch.rand(2, area, area)
+    qkv = torch.randn(2 * head_size).repeat(3) + noise * torch.randn(1, area, 6 * head_size)
+    qkv[..., : 4 * head_size] *= 10 ** (6 * torch.rand(area, 1) - 3)
+    qkv[:, 0, : 4 * head_size] = 0  # as padding is
+    q, k, v = bench.rows(qkv).split(3)
+    packed = bench.chain.pack_keys(k, v, 2, bench.chain.slab, scales.numpy())
+    bench.chain.attend(q, packed, q, (bench.packer.scores(bias.numpy()), 0))
+    assert_close(bench.result(q), cosine_attention(qkv, bias[None], scales), 4e-3)
+
+
+def test_a_norm_is_added_to_the_rows_that_an_order_names(bench):
+    norm, x, addend = scramble(nn.LayerNorm(64)), torch.randn(11, 64), torch.randn(30, 64)
+    out, order = bench.rows(addend), torch.randperm(30)[:11]
+    bench.chain.normalise(bench.rows(x), steps.norm(norm), out, addend=out, order=order.numpy())
+    assert_close(bench.result(out), addend.index_add(0, order, norm(x)), 1e-5)
 
 
 @pytest.mark.parametrize(

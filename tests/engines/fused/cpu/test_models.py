@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.miniatures import MEAN, PVT, STD, relative_error, small_epvt, small_swin
+from tests.support.swin_v2 import small_swin_v2
 from vitforge.calibration.quantised import serialise_layers
 from vitforge.calibration.scales import Calibration
 from vitforge.data.preprocess import Preprocess
@@ -22,6 +23,9 @@ MODELS = {
     "swin, window 12": lambda: small_swin((100, 96), window=12, depths=(2, 1)),
     "swin, padded first": lambda: small_swin((34, 37), windowing="detection"),
     "swin, normed maps": lambda: small_swin(map_norms=(0, 1)),
+    "swin v2": lambda: small_swin_v2((64, 128), width=96, depths=(2, 1, 1), heads=(3, 6, 12)),
+    "swin v2, padded": lambda: small_swin_v2((68, 44), depths=(2, 2, 1), heads=(2, 4, 4)),
+    "swin v2, window 16": lambda: small_swin_v2((128, 72), window=16, windowing="torchvision"),
     "epvt": lambda: small_epvt((170, 44), **WIDE),
     "epvt, kernel 5": lambda: small_epvt((76, 260), kernel_size=5, **WIDE),
     "epvt, kernel 7": lambda: small_epvt((130, 61), kernel_size=7, attention_norm="before", **WIDE),

@@ -50,6 +50,7 @@ class PackedKeys:
     heads: Rows
     count: int
     head_size: int
+    is_cosine: bool
 
 
 class Chain:
@@ -103,8 +104,11 @@ class Chain:
         out: Rows,
         activation: str | None = None,
         addend: Rows | None = None,
+        order: Array | None = None,
     ) -> None:
+        """`order` applies to `out` and to `addend`."""
         arguments = {
+            "order": self._order(order, source.count),
             **self._norm(norm, source.width),
             "activation": _ACTIVATIONS[activation],
             "addend": addend.address if addend else self._packer.zeros(source.width),
@@ -155,7 +159,10 @@ class Chain:
         self.calls.append(Call(product.product, layer.outputs // LANES, arguments, 0, work))
         return out
 
-    def pack_keys(self, keys: Rows, values: Rows, heads: int, region: Region) -> PackedKeys:
+    def pack_keys(
+        self, keys: Rows, values: Rows, heads: int, region: Region, scales: Array | None = None
+    ) -> PackedKeys:
+        """With `scales`, one for each head, scores against these keys are scaled cosines."""
         size = keys.width // heads
         stride = round_up(attention.packed_head_bytes(keys.count, size), CACHE_LINE)
         packed = Rows(region.reserve(heads * stride), stride, heads, stride)
@@ -167,9 +174,11 @@ class Chain:
             "head_size": size,
             "packed": packed.address,
             "packed_stride": stride,
+            "scales": 0 if scales is None else self._packer.floats(scales),
         }
-        self.calls.append(Call(attention.pack_keys, heads, arguments, 0, 2 * _values(keys)))
-        return PackedKeys(packed, keys.count, size)
+        needed = attention.packing_bytes(keys.count)
+        self._add(attention.pack_keys, heads, arguments, needed, 2 * _values(keys))
+        return PackedKeys(packed, keys.count, size, scales is not None)
 
     def attend(
         self, queries: Rows, keys: PackedKeys, out: Rows, bias: tuple[int, int] = (0, 0)
@@ -184,6 +193,7 @@ class Chain:
             "packed_stride": keys.heads.stride,
             "keys": keys.count,
             "head_size": keys.head_size,
+            "is_cosine": int(keys.is_cosine),
             "bias": table,
             "mask": mask,
         }
@@ -197,7 +207,7 @@ class Chain:
         """out = addend + branch(source), over a strip of the map's rows, which those two hold."""
         assert source.stride == addend.stride == out.stride
         arguments = {"addend": addend.address, "out": out.address}
-        arguments |= self._norm(branch.norm, shape.width)
+        arguments |= self._norm(branch.norm, shape.width) | {"order": self._order(None, TILE_ROWS)}
         self._filter(depthwise.filter_and_normalise, source, shape, strip, branch.filter, arguments)
 
     def filter_and_quantise(

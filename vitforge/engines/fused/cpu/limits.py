@@ -1,6 +1,6 @@
 """The shapes that the CPU kernels take. They are the same on every CPU, so engines are portable."""
 
-from vitforge.engines.fused.program import PooledBlock, Program, WindowBlock
+from vitforge.engines.fused.program import PooledBlock, Program, Windowed
 from vitforge.errors import UnsupportedError
 
 # The widest vector, and the widest register, in floats.
@@ -11,7 +11,7 @@ def require_supported(program: Program) -> None:
     widths, head_sizes = [], []
     for step, shape in program.steps_with_shapes():
         widths.append(shape.width)
-        if isinstance(step, WindowBlock | PooledBlock):
+        if isinstance(step, Windowed | PooledBlock):
             widths.append(step.fc1.bias.size)
             head_sizes.append(shape.width // step.heads)
         if isinstance(step, PooledBlock) and step.reduce:

@@ -60,6 +60,9 @@ class Packer:
         vectors = _padded(rows).reshape(len(rows), -1, LANES).swapaxes(0, 1)
         return self._constants.keep(vectors, np.float32)
 
+    def floats(self, values: Array) -> int:
+        return self._once(("floats", _contents(values)), lambda: self.by_vectors(values[None]))
+
     def indices(self, table: Array) -> int:
         return self._once(_contents(table), lambda: self._constants.keep(table, np.int32))
 

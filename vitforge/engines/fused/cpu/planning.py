@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from vitforge.engines.fused.cpu.chains import Chain, PackedKeys
+from vitforge.engines.fused.cpu.chains import Chain, Codes, PackedKeys
 from vitforge.engines.fused.cpu.kernels.interpreter import WORKSPACE
 from vitforge.engines.fused.cpu.kernels.simd import LANES, TILE_ROWS
 from vitforge.engines.fused.cpu.memory import Region, Rows, round_up
@@ -16,15 +16,18 @@ from vitforge.engines.fused.program import (
     PAD,
     Array,
     Convolution,
+    CosineBlock,
     Head,
     MapOutput,
     Merge,
     Norm,
     PooledBlock,
     Pooling,
+    PostNormMerge,
     Program,
     Shape,
     WindowBlock,
+    Windowed,
 )
 
 # A chain takes at least this many tokens. With fewer, it would wait for its weights to arrive from
@@ -54,7 +57,9 @@ class Plan:
                     x = self._convolve(step, x, shape)
                 case Merge():
                     x = self._merge(step, x, shape)
-                case WindowBlock():
+                case PostNormMerge():
+                    x = self._project_patches(step, x, step.order, step.shape_after(shape), x)
+                case WindowBlock() | CosineBlock():
                     self._window_block(step, x)
                 case PooledBlock():
                     x = self._pooled_block(step, x, shape)
@@ -95,7 +100,12 @@ class Plan:
         return self._project_patches(step, x, table, step.shape_after(shape), x)
 
     def _project_patches(
-        self, step: Convolution, source: Rows, table: Array, shape: Shape, *in_use: Rows
+        self,
+        step: Convolution | PostNormMerge,
+        source: Rows,
+        table: Array,
+        shape: Shape,
+        *in_use: Rows,
     ) -> Rows:
         out, chains = self._map(shape, *in_use), []
         for chain, span in self._spans(shape.tokens):
@@ -119,28 +129,33 @@ class Plan:
         chain.normalise(x, norm, out)
         self.schedule.add([chain])
 
-    def _window_block(self, block: WindowBlock, x: Rows) -> None:
+    def _window_block(self, block: WindowBlock | CosineBlock, x: Rows) -> None:
         """In place. Padding takes part in attention, but is left out of the products."""
         bias = self._packer.scores(block.bias)
         masks = [self._packer.scores(mask[None]) for mask in block.masks]
         fill = self._packer.by_vectors(block.fill[None])
         area, chains = block.windows.shape[1], []
+        if isinstance(block, CosineBlock):
+            eps, scales, norms = 0.0, block.scales, (block.attention_norm, block.mlp_norm)
+        else:
+            eps, scales, norms = block.eps, None, None
         for group in _window_groups(block.windows):
             chain, members = Chain(self._packer), block.windows[group].ravel()
             (places,) = np.nonzero(members != PAD)
             tokens = members[places]
-            codes = chain.quantise(x, block.qkv, block.eps, tokens)
+            codes = chain.quantise(x, block.qkv, eps, tokens)
             qkv = chain.slab.rows(len(members), 3 * x.width)
             if len(places) < len(members):
                 chain.fill(fill, qkv)
             chain.product(codes, qkv, places)
             for number, kind in enumerate(block.kinds[group]):
                 queries, keys, values = qkv[number * area : (number + 1) * area].split(3)
-                packed = chain.pack_keys(keys, values, block.heads, chain.slab)
+                packed = chain.pack_keys(keys, values, block.heads, chain.slab, scales)
                 chain.attend(queries, packed, queries, (bias, masks[kind]))
             codes = chain.quantise(qkv.split(3)[0], block.proj, order=places)
-            chain.product(codes, x, tokens, residual=x)
-            _add_mlp(chain, block, x, tokens)
+            # The queries' rows are in the cache, and no longer needed.
+            _add_product(chain, codes, x, tokens, norms and norms[0], qkv.split(3)[0])
+            _add_mlp(chain, block, x, tokens, eps, norms and norms[1])
             chains.append(chain)
         self.schedule.add(chains)
 
@@ -255,15 +270,32 @@ class Plan:
             yield Chain(self._packer), strip, span
 
 
-def _add_mlp(chain: Chain, block: WindowBlock, x: Rows, tokens: Array) -> None:
+def _add_mlp(
+    chain: Chain, block: Windowed, x: Rows, tokens: Array, eps: float, after: Norm | None
+) -> None:
     """A narrow one takes two tiles of tokens at a time, so that its hidden values fit the L1."""
     is_narrow = x.width * block.fc1.bias.size <= _NARROW_WEIGHTS
     step = 2 * TILE_ROWS if is_narrow else len(tokens)
     for start in range(0, len(tokens), step):
         some = tokens[start : start + step]
         chain.slab.reset()
-        hidden = chain.product(chain.quantise(x, block.fc1, block.eps, some), activation="gelu")
-        chain.product(chain.quantise(hidden, block.fc2), x, some, residual=x)
+        hidden = chain.product(chain.quantise(x, block.fc1, eps, some), activation="gelu")
+        _add_product(chain, chain.quantise(hidden, block.fc2), x, some, after, hidden)
+
+
+def _add_product(
+    chain: Chain, codes: Codes, x: Rows, tokens: Array, after: Norm | None, spare: Rows
+) -> None:
+    """x[tokens] += the product of `codes`, through the norm `after` if there is one.
+
+    A norm needs whole rows, so the product then waits in `spare`, which it overwrites.
+    """
+    if after is None:
+        chain.product(codes, x, tokens, residual=x)
+        return
+    fits = spare.width >= x.width
+    rows = Rows(spare.address, spare.stride, len(tokens), x.width) if fits else None
+    chain.normalise(chain.product(codes, rows), after, x, addend=x, order=tokens)
 
 
 def _cut(top: int, bottom: int, columns: int, threads: int = 1) -> list[range]:

@@ -13,6 +13,8 @@ from vitforge.models.loading.metadata.record import (
     section,
     unusual_head,
 )
+from vitforge.models.swin_v2.config import timm_windows
+from vitforge.models.swin_v2.variants import PRETRAINED_WINDOWS
 
 # Keywords that are read elsewhere, change nothing in a trained model, or show in tensors' shapes.
 _NOT_CHANGES = re.compile(
@@ -20,6 +22,11 @@ _NOT_CHANGES = re.compile(
     r"|out_indices|in_chans|qkv_bias"
 )
 _SHOWN_BY_SWIN = ("embed_dim", "depths", "num_heads", "window_size", "patch_size", "mlp_ratio")
+# As in swinv2_tiny_window8_256, or swinv2_base_window12to16_192to256 for a model that was
+# fine-tuned with larger windows.
+_SWIN_V2_NAME = re.compile(
+    r"swinv2_[a-z]+_window(?P<pretrained>12to)?(?P<window>\d+)_(192to)?(?P<side>\d+)"
+)
 _PVT_FIELDS = {
     "embed_dims": "widths",
     "num_heads": "heads",
@@ -65,7 +72,7 @@ def _read(arch: str | None, settings: dict[str, Any], keywords: dict[str, Any]) 
     return Metadata(
         "timm",
         arch,
-        _changes(str(arch), keywords),
+        _changes(str(arch), keywords, pair(size)),
         recipe,
         unfollowed={} if is_followed else {"crop": f"timm's `{crop_mode}` crop mode"},
         is_imagenet="in1k" in (settings.get("tag") or ""),
@@ -74,9 +81,12 @@ def _read(arch: str | None, settings: dict[str, Any], keywords: dict[str, Any]) 
     )
 
 
-def _changes(arch: str, keywords: dict[str, Any]) -> dict[str, Any]:
+def _changes(arch: str, keywords: dict[str, Any], size: tuple[int, int] | None) -> dict[str, Any]:
     """The keywords as config fields. One that is no field is refused when they are applied."""
     changes = {key: value for key, value in keywords.items() if not _NOT_CHANGES.fullmatch(key)}
+    if named := _SWIN_V2_NAME.match(arch):
+        others = changes.keys() - {*_SHOWN_BY_SWIN, "always_partition", "pretrained_window_sizes"}
+        return {key: changes[key] for key in others} | _swin_v2_windows(named, keywords, size)
     if arch.startswith("swin"):
         if not changes.get("always_partition"):
             changes.pop("always_partition", None)
@@ -86,3 +96,22 @@ def _changes(arch: str, keywords: dict[str, Any]) -> dict[str, Any]:
     if (pools := changes.pop("linear", None)) is not None:
         changes |= {"reduction": "pool" if pools else "conv", "relu_before_conv": pools}
     return {_PVT_FIELDS.get(key, key): value for key, value in changes.items()}
+
+
+def _swin_v2_windows(
+    named: re.Match[str], keywords: dict[str, Any], size: tuple[int, int] | None
+) -> dict[str, Any]:
+    """The windows that the model's name states, unless its keywords state others."""
+    window = keywords.get("window_size", int(named["window"]))
+    pretrained = keywords.get("pretrained_window_sizes", named["pretrained"] and PRETRAINED_WINDOWS)
+    fields = present(pretrained_windows=pretrained)
+    always_shifts = bool(keywords.get("always_partition"))
+    takes_any_size = keywords.get("dynamic_img_size") or not keywords.get("strict_img_size", True)
+    if isinstance(window, int) and not (always_shifts or takes_any_size):
+        return fields | {"window": window}
+    # Two numbers are one window's rows and columns. Otherwise each stage has its own.
+    is_one = isinstance(window, int) or (len(window) == 2 and isinstance(window[0], int))
+    each = [window] * len(keywords.get("depths", range(4))) if is_one else window
+    windows = [(w, w) if isinstance(w, int) else (w[0], w[1]) for w in each]
+    side = int(named["side"])
+    return fields | {"fixed_windows": timm_windows(size or (side, side), windows, always_shifts)}

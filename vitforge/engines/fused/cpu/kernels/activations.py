@@ -6,8 +6,8 @@ from vitforge.engines.fused.cpu.kernels.simd import Tile, Vector, absolute, fma,
 NONE, RELU, GELU = range(3)
 
 
-@each_row
-def _gelu(row: int, x: Vector) -> Vector:
+@inline
+def _gelu(x: Vector) -> Vector:
     """GELU(x) = ReLU(x) - |x| * P(-|x|), where P is the normal distribution function.
 
     P is taken as the square of a polynomial, which gives it a flat tail with few multiplications.
@@ -19,13 +19,21 @@ def _gelu(row: int, x: Vector) -> Vector:
     return fma(root * t, root * -1.0, maximum(x, 0.0))
 
 
+@inline
+def activate_row(x: Vector, activation: int) -> Vector:
+    if activation == GELU:
+        return _gelu(x)
+    return maximum(x, 0.0) if activation == RELU else x
+
+
 @each_row
-def _relu(row: int, x: Vector) -> Vector:
-    return maximum(x, 0.0)
+def _activate_rows(row: int, x: Vector, activation: int) -> Vector:
+    return activate_row(x, activation)
 
 
 @inline
 def activate(tile: Tile, activation: int) -> Tile:
+    """Each call is given a constant, so that the choice is made once and not for every row."""
     if activation == GELU:
-        return _gelu(tile)
-    return _relu(tile) if activation == RELU else tile
+        return _activate_rows(tile, GELU)
+    return _activate_rows(tile, RELU) if activation == RELU else tile

@@ -3,6 +3,8 @@
 Queries lie along the lanes, so softmax runs down the keys and never sums across a vector. Scales
 are set as the values come: one for each query, and one for each head's keys and for its values.
 A head's size is a multiple of 16.
+
+For cosine attention, each query and each key is scaled to one length as it is rounded.
 """
 
 import math
@@ -20,6 +22,7 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     Tile,
     Vector,
     absolute,
+    add_moments,
     dot_halves,
     fma,
     keep_first,
@@ -30,8 +33,10 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     maximum,
     pair_low_halves,
     prefetch,
+    row_squares,
     scale_by_power_of_two,
     splat,
+    square_root,
     store,
     store_first,
     store_float,
@@ -50,11 +55,21 @@ _TABLE_STEP = 2 * LANES
 # Weights need the finer codes: with many keys, those that round to zero would add up. The sums of
 # weights times values move to floats after each run of keys, before they could overflow.
 _TOP_WEIGHT, _TOP_VALUE, _PAIRS_PER_RUN = 16000.0, 2000.0, 32
+# The length of a query's or a key's codes in cosine attention. No sum can exceed its square, and
+# these codes are fine enough for cosines that are then multiplied by 100.
+_LENGTH = 32000.0
+# As in torch's normalize. The key of a padding token is all zeros.
+_SHORTEST = 1e-12
 
 
 def packed_head_bytes(keys: int, head_size: int) -> int:
     """Its header, its values by pairs of keys, its keys, and room for a tile's overhang."""
     return _HEADER_BYTES + 2 * (2 * keys + 1 + TILE_ROWS) * -(-head_size // LANES) * LANES
+
+
+def packing_bytes(keys: int) -> int:
+    """What `pack_keys` needs at `temporary`."""
+    return 4 * keys + VECTOR_BYTES
 
 
 def temporary_bytes(queries: int, keys: int, head_size: int) -> int:
@@ -79,6 +94,29 @@ def _peak(source: int, stride: int, count: int, width: int) -> float:
     return largest(peak)
 
 
+@inline
+def _gain_to_length(squares: Vector) -> Vector:
+    return _LENGTH / maximum(square_root(squares), _SHORTEST)
+
+
+@each_row
+def _add_squares(
+    row: int, pair: Vector, source: int, stride: int, last: int, channels: int
+) -> Vector:
+    return add_moments(pair, keep_first(load(source + min(row, last) * stride), channels))
+
+
+@inline
+def _store_key_gains(keys: int, stride: int, count: int, head_size: int, out: int) -> None:
+    """A float for each key, which brings it to _LENGTH."""
+    for top in range(0, count, TILE_ROWS):
+        moments = tile_of(0)
+        for at in range(0, head_size, LANES):
+            source = keys + top * stride + 4 * at
+            moments = _add_squares(moments, source, stride, count - 1 - top, head_size - at)
+        store_first(out + 4 * top, _gain_to_length(row_squares(moments)), TILE_ROWS)
+
+
 @kernel
 def pack_keys(
     first: int,
@@ -90,12 +128,21 @@ def pack_keys(
     head_size: int,
     packed: int,
     packed_stride: int,
+    scales: int,
+    temporary: int,
 ) -> None:
-    """Round a range of heads' keys and values to 16 bits, in the layout that `attend` reads."""
+    """Round a range of heads' keys and values to 16 bits, in the layout that `attend` reads.
+
+    For cosine attention, `scales` has a float for each head. Otherwise it is 0.
+    """
     pairs, vectors = (count + 1) // 2, (head_size + LANES - 1) // LANES
     for head in range(first, last):
         own_keys, own_values = keys + 4 * head_size * head, values + 4 * head_size * head
-        key_gain = _largest_code(head_size) / _peak(own_keys, stride, count, head_size)
+        if scales:
+            _store_key_gains(own_keys, stride, count, head_size, temporary)
+            key_gain = float32(_LENGTH) / load_float(scales + 4 * head)
+        else:
+            key_gain = _largest_code(head_size) / _peak(own_keys, stride, count, head_size)
         value_gain = float32(_TOP_VALUE) / _peak(own_values, stride, count, head_size)
         header = packed + head * packed_stride
         store_float(header, float32(LOG2_E) / key_gain)
@@ -105,7 +152,8 @@ def pack_keys(
         for vector in range(vectors):
             at = vector * VECTOR_BYTES
             for key in range(count):
-                rounded = fma(load(own_keys + key * stride + at), key_gain, ROUNDER)
+                gain = load_float(temporary + 4 * key) if scales else key_gain
+                rounded = fma(load(own_keys + key * stride + at), gain, ROUNDER)
                 store_low_halves(key_codes + 2 * LANES * (key * vectors + vector), rounded)
             for pair in range(pairs):
                 # An odd count's last value is paired with itself, and that copy gets no weight.
@@ -118,22 +166,32 @@ def pack_keys(
 
 
 @inline
-def _pack_queries(source: int, stride: int, count: int, head_size: int, out: int) -> Vector:
+def _pack_queries(
+    source: int, stride: int, count: int, head_size: int, is_cosine: int, out: int
+) -> Vector:
     """Up to LANES queries, as a vector for each pair of channels. Returns each query's scale."""
     for lane in range(0, LANES, TRANSPOSE_SIDE):
         top = min(lane, count - 1)
         for channel in range(0, head_size, TRANSPOSE_SIDE):
             square, target = source + top * stride + 4 * channel, out + channel * VECTOR_BYTES
             transpose(square, stride, count - 1 - top, target + 4 * lane, VECTOR_BYTES)
-    peak = splat(_TINY)
-    for at in range(out, out + head_size * VECTOR_BYTES, 2 * VECTOR_BYTES):
-        peak = maximum(peak, maximum(absolute(load(at)), absolute(load(at + VECTOR_BYTES))))
-    gain = _largest_code(head_size) / peak
+    if is_cosine:
+        evens, odds = splat(0), splat(0)
+        for at in range(out, out + head_size * VECTOR_BYTES, 2 * VECTOR_BYTES):
+            even, odd = load(at), load(at + VECTOR_BYTES)
+            evens, odds = fma(even, even, evens), fma(odd, odd, odds)
+        gain, scale = _gain_to_length(evens + odds), splat(1 / _LENGTH)
+    else:
+        peak = splat(_TINY)
+        for at in range(out, out + head_size * VECTOR_BYTES, 2 * VECTOR_BYTES):
+            peak = maximum(peak, maximum(absolute(load(at)), absolute(load(at + VECTOR_BYTES))))
+        gain = _largest_code(head_size) / peak
+        scale = peak * (float32(1) / _largest_code(head_size))
     for pair in range(head_size // 2):
         even, odd = load(out + 2 * pair * VECTOR_BYTES), load(out + (2 * pair + 1) * VECTOR_BYTES)
         both = pair_low_halves(fma(even, gain, ROUNDER), fma(odd, gain, ROUNDER))
         store(out + pair * VECTOR_BYTES, both)
-    return peak * (float32(1) / _largest_code(head_size))
+    return scale
 
 
 @each_row
@@ -196,6 +254,7 @@ def attend(
     packed_stride: int,
     keys: int,
     head_size: int,
+    is_cosine: int,
     bias: int,
     mask: int,
     out: int,
@@ -219,7 +278,9 @@ def attend(
         key_codes = value_codes + vectors * pairs * VECTOR_BYTES
         for block in range(blocks):
             own = queries + block * LANES * stride + channel
-            scale = _pack_queries(own, stride, count - block * LANES, head_size, temporary)
+            scale = _pack_queries(
+                own, stride, count - block * LANES, head_size, is_cosine, temporary
+            )
             scale = scale * load_float(header)
             for key in range(0, keys, TILE_ROWS):
                 left = key_codes + key * key_stride

@@ -104,11 +104,15 @@ def filter_and_normalise(
     zeros: int,
     eps: int,
     affine: int,
+    order: int,
     addend: int,
     out: int,
     temporary: int,
 ) -> None:
-    """out = addend + LayerNorm(filter(source)). Both start at row `top`, with the same stride."""
+    """out = addend + LayerNorm(filter(source)). Both start at row `top`, with the same stride.
+
+    `order` lists the numbers of a tile's rows.
+    """
     across, filtered = (columns + TILE_ROWS - 1) // TILE_ROWS, temporary + _TABLE_BYTES
     pitch = 4 * width + 64
     for tile in range(first, last):
@@ -119,7 +123,7 @@ def filter_and_normalise(
         )
         at, count = (y * columns + x) * stride, min(TILE_ROWS, columns - x)
         rows.normalise(
-            *(0, count, filtered, pitch, width, eps, affine, NONE),
+            *(0, count, filtered, pitch, width, eps, affine, NONE, order),
             *(addend + at, stride, out + at, stride, filtered + TILE_ROWS * pitch),
         )
 

@@ -187,20 +187,22 @@ def normalise(
     eps: int,
     affine: int,
     activation: int,
+    order: int,
     addend: int,
     addend_stride: int,
     out: int,
     out_stride: int,
     temporary: int,
 ) -> None:
-    """out = addend + activation(LayerNorm(source)). `eps` is a float's bits.
+    """out[order] = addend[order] + activation(LayerNorm(source)). `eps` is a float's bits.
 
     `affine` alternates vectors of gains and offsets. `out` may be `source` or `addend`.
     """
     for top in range(first, last, TILE_ROWS):
         rows = _find(tile_of(0), source, stride, top, last)
-        addends = _find(tile_of(0), addend, addend_stride, top, last)
-        targets = _find(tile_of(0), out, out_stride, top, last)
+        entries = _find(tile_of(0), order, 4, top, last)
+        addends = _look_up(entries, addend, addend_stride)
+        targets = _look_up(entries, out, out_stride)
         gains, offsets = _norms(rows, width, eps, temporary)
         for at in range(0, 4 * width, VECTOR_BYTES):
             tile = _normed(rows, at, gains, offsets)

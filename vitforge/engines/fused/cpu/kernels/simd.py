@@ -234,6 +234,7 @@ row_sums, row_squares = (_finishing(register, ir.IRBuilder.fadd) for register in
 # Integers
 
 to_float = lanewise(1, WORDS)(lambda b, x: b.sitofp(x, FLOATS))
+add_integers = lanewise(2, WORDS)(ir.IRBuilder.add)
 
 
 @lanewise(2, WORDS)

@@ -8,19 +8,32 @@ import pytest
 import timm
 import torch
 import transformers
+from msgspec import structs
 from torch import nn
 from torchvision.models import swin_transformer
 
+import vitforge
 from tests.models.loading.checkpoints import SMALL, as_microsoft, saved, under
 from tests.models.loading.checkpoints import read as read_stated
-from tests.support.miniatures import onnx_logits, relative_error, scramble, torch_logits, traced
+from tests.support.miniatures import (
+    MEAN,
+    STD,
+    onnx_logits,
+    relative_error,
+    torch_logits,
+    traced,
+    write_images,
+)
 from tests.support.swin_v2 import sharpened, small_swin_v2
 from vitforge import graphs, pipeline
 from vitforge.data.probes import make_probes
-from vitforge.errors import InputError
+from vitforge.engines.fused.program import CosineBlock
+from vitforge.errors import EngineError, InputError
 from vitforge.export.fp16 import to_fp16
+from vitforge.export.program import write_program
 from vitforge.models import CATALOGUE, create_model, save_checkpoint
 from vitforge.models.loading import layouts, weights
+from vitforge.models.pixels import folded
 
 TINY, FINE_TUNED = "swinv2_tiny_window8_256", "swinv2_base_window12to16_192to256"
 # The second pads patches, windows and merges. In the third, late maps are smaller than a window.
@@ -179,7 +192,7 @@ def test_an_architecture_that_the_tables_contradict_is_refused():
 @pytest.mark.parametrize("make", [partial(timms, window_size=6, img_size=96), transformerss])
 def test_windows_are_found_inside_a_wrapper_with_no_config(make):
     theirs = make()
-    found = layouts.translate(layouts.tensors_of(nn.ModuleDict({"body": theirs})))
+    found = layouts.translate(layouts.tensors_of(nn.ModuleDict({"body": theirs, "alias": theirs})))
     config = found.family.config_from_tensors(found.tensors, (96, 96))
     assert_same(weights.fill(found.tensors, config.as_in_library(found.layout.origin)), theirs)
 
@@ -220,6 +233,37 @@ def test_graphs_at_any_batch(size):
     assert relative_error(onnx_logits(to_fp16(graph), images, as_written=True), expected) < 0.01
 
 
-def test_export_checks_itself_against_the_live_module(tmp_path):
-    theirs = scramble(timms(img_size=64))
-    pipeline.export(theirs, tmp_path, max_batch=3, **RECIPE)
+def test_a_program_with_too_few_scales_is_malformed():
+    program = write_program(folded(small_swin_v2(), MEAN, STD))
+    block, *rest = program.steps
+    assert isinstance(block, CosineBlock)
+    with pytest.raises(EngineError, match="malformed"):
+        steps = (structs.replace(block, scales=block.scales[:1]), *rest)
+        type(program)(**structs.asdict(program) | {"steps": steps})
+
+
+@pytest.fixture(scope="module")
+def calibrated_v2(tmp_path_factory):
+    """A live module, at a size that pads, and its bundle."""
+    folder = tmp_path_factory.mktemp("swin_v2")
+    theirs = timms(embed_dim=32, depths=[2, 2], num_heads=[1, 2], img_size=(72, 64))
+    pipeline.export(theirs, folder / "bundle", max_batch=3, **RECIPE | {"mean": MEAN, "std": STD})
+    pipeline.calibrate(folder / "bundle", write_images(folder / "images", 16))
+    return theirs, folder / "bundle"
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "fused"])
+def test_int8_engines_on_the_cpu(calibrated_v2, backend):
+    pytest.importorskip("numba" if backend == "fused" else backend)
+    (theirs, bundle), images = calibrated_v2, make_probes((72, 64), 3)
+    assert not pipeline.build(bundle, backend=backend, device="cpu").errors
+    with vitforge.load(bundle, "int8", backend, "cpu") as loaded:
+        for batch in (images[:1], images[:2], images):
+            assert 1e-4 < relative_error(loaded.logits(batch), torch_logits(theirs, batch)) < 0.04
+
+
+def test_tensorrt_builds_it(no_gpu, calibrated_v2):
+    pytest.importorskip("tensorrt_rtx")
+    summary = pipeline.build(calibrated_v2[1], backend="tensorrt-rtx")
+    built = {row.precision for row in summary.engines if "rtx" in row.engine}
+    assert not summary.errors and built == {"fp32", "fp16", "int8"}

@@ -32,7 +32,7 @@ def unsaved_tensors(module: nn.Module) -> Tensors:
     timm's set_input_size, out of date.
     """
     found: Tensors = {}
-    for name, table in module.named_buffers():
+    for name, table in module.named_buffers(remove_duplicate=False):
         layer, _, last = name.rpartition(".")
         if last != "relative_coords_table":
             continue

@@ -7,7 +7,15 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.models.loading.checkpoints import SMALL, SWIN, as_microsoft, as_openmmlab, under
+from tests.models.loading.checkpoints import (
+    SMALL,
+    SWIN,
+    as_microsoft,
+    as_openmmlab,
+    read,
+    saved,
+    under,
+)
 from tests.support.miniatures import scramble
 from vitforge.models.loading import layouts, weights
 
@@ -80,17 +88,35 @@ def test_deformable_detr_on_timms_swin():
     assert_gives_maps(theirs.state_dict(), (1, 2, 3), maps, (224, 224))
 
 
+def renamed(theirs, names):
+    tensors = layouts.translate(theirs.state_dict()).tensors
+    body = {n: t for n, t in tensors.items() if not n.startswith(("norm.", "map_norms."))}
+    norms = {re.sub(r"^map_norms\.", "norm", n): t for n, t in tensors.items() if "map_" in n}
+    state = as_openmmlab(body) if names == "openmmlab" else under("backbone", as_microsoft(body))
+    return state | under("backbone", norms)
+
+
 @pytest.mark.parametrize("stages", [(0, 1, 2, 3), (1, 2, 3), (3,)])
 @pytest.mark.parametrize("names", ["openmmlab", "microsoft"])
 def test_openmmlab_detectors(names, stages):
     """transformers' SwinBackbone computes what these do, so it stands in under their names."""
     theirs = scramble(transformers.SwinBackbone(swin_config(stages)))
-    tensors = layouts.translate(theirs.state_dict()).tensors
-    body = {n: t for n, t in tensors.items() if not n.startswith(("norm.", "map_norms."))}
-    norms = {re.sub(r"^map_norms\.", "norm", n): t for n, t in tensors.items() if "map_" in n}
-    state = as_openmmlab(body) if names == "openmmlab" else under("backbone", as_microsoft(body))
-    state |= under("backbone", norms)
+    state = renamed(theirs, names)
     found = assert_gives_maps(state | HEADS, stages, lambda x: theirs(x).feature_maps)
     assert found.outside.keys() == HEADS.keys()
     if len(stages) > 1:
         assert_gives_maps(state, stages, lambda x: theirs(x).feature_maps)
+
+
+def test_a_segmentors_checkpoint_with_its_stored_config(tmp_path):
+    theirs = scramble(transformers.SwinBackbone(swin_config((0, 1, 2, 3))))
+    config = """model = dict(type='EncoderDecoder', backbone=dict(
+        type='SwinTransformer', pretrain_img_size=224, embed_dims=16, depths=[2, 2, 2, 2],
+        num_heads=[1, 2, 4, 8], strides=(4, 2, 2, 2), mlp_ratio=4, patch_norm=True, qk_scale=None,
+        convert_weights=True, norm_cfg=dict(type='LN', requires_grad=True)))"""
+    state = renamed(theirs, "openmmlab") | {"decode_head.conv_seg.weight": torch.ones(5, 8, 1, 1)}
+    path = saved(tmp_path, {"meta": {"cfg": config}, "state_dict": state})
+    ours = read(path, output="pyramid", size=SIZE, preprocess="squash").model
+    images = torch.randn(1, 3, *SIZE)
+    expected = list(theirs(images).feature_maps)
+    torch.testing.assert_close(list(ours.pyramid(images)), expected, atol=1e-4, rtol=1e-4)

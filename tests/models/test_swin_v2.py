@@ -197,6 +197,20 @@ def test_windows_are_found_inside_a_wrapper_with_no_config(make):
     assert_same(weights.fill(found.tensors, config.as_in_library(found.layout.origin)), theirs)
 
 
+def test_under_a_head_of_the_users_own(tmp_path):
+    """Export checks its graph against the module."""
+    backbone = timms(img_size=96, window_size=6, num_classes=0)
+    theirs = nn.Sequential(backbone, nn.Linear(128, 16), nn.GELU(), nn.Linear(16, 3)).eval()
+    pipeline.export(theirs, tmp_path, max_batch=2, **RECIPE)
+
+
+def test_torchvisions_recipe_for_it():
+    assert read_stated(torchvisions(), preprocess="torchvision").spec.preprocess.resize == (
+        260,
+        260,
+    )
+
+
 def test_our_own_checkpoint_at_another_size(tmp_path):
     save_checkpoint(small_swin_v2((64, 64)), path := tmp_path / "model.safetensors")
     assert_same(read(path, size=(40, 72)).model, small_swin_v2((40, 72)))
@@ -253,7 +267,7 @@ def calibrated_v2(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "fused"])
-def test_int8_engines_on_the_cpu(calibrated_v2, backend):
+def test_int8_engines_on_the_cpu(every_cpu_backend, calibrated_v2, backend):
     pytest.importorskip("numba" if backend == "fused" else backend)
     (theirs, bundle), images = calibrated_v2, make_probes((72, 64), 3)
     assert not pipeline.build(bundle, backend=backend, device="cpu").errors

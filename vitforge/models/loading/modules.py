@@ -13,6 +13,7 @@ from vitforge.models.catalogue import describe
 from vitforge.models.loading.checkpoints import Checkpoint
 from vitforge.models.loading.dense_models import has_own_head
 from vitforge.models.loading.folders import processor_at
+from vitforge.models.loading.layouts import tensors_of
 
 _STATED_ATTRIBUTES = ("classes", "class_names", "class_to_idx", "hparams")
 _OUR_KINDS = ("swin", "pvt", "epvt")
@@ -34,7 +35,7 @@ def read_module(module: nn.Module) -> Checkpoint:
     trainer = {key: getattr(module, key) for key in _STATED_ATTRIBUTES if hasattr(module, key)}
     described = (_description(part, is_whole=part is module) for part in module.modules())
     found = next(filter(None, described), Checkpoint({}))
-    return replace(found, tensors=module.state_dict(), trainer=trainer)
+    return replace(found, tensors=tensors_of(module), trainer=trainer)
 
 
 def _description(module: nn.Module, is_whole: bool) -> Checkpoint | None:

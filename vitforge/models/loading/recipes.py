@@ -17,6 +17,7 @@ from vitforge.data.recipe_options import make_recipe, require_relevant
 from vitforge.errors import InputError
 from vitforge.models.base import ModelConfig
 from vitforge.models.loading.metadata import Metadata
+from vitforge.models.swin_v2.config import SwinV2Config
 from vitforge.options import ExportOptions
 from vitforge.outputs import Outputs
 
@@ -140,6 +141,8 @@ def _usual(name: str, config: ModelConfig, trained_size: tuple[int, int]) -> dic
     bicubic = {"interpolation": "bicubic"}
     if name == "timm":
         return bicubic | {"crop": 1 if is_large else 0.9}
+    if name == "torchvision" and isinstance(config, SwinV2Config):
+        return bicubic | {"crop": Fraction(256, 272 if config.width == 128 else 260)}  # B; T and S
     if name == "torchvision":
         short_side = _TORCHVISION_SHORT_SIDES.get((config.heads[0], max(config.depths)), 232)
         return bicubic | {"crop": Fraction(224, short_side)}

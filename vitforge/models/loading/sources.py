@@ -93,7 +93,7 @@ def read_model(given: ModelInput, options: ExportOptions) -> Loaded:
     if has_own_head(checkpoint.config):
         path = Path(given)
         live = build_module(str(path.parent if path.is_file() else given), checkpoint.config)
-        return Loaded(replace(checkpoint, tensors=live.state_dict()), live)
+        return Loaded(replace(checkpoint, tensors=layouts.tensors_of(live)), live)
     return Loaded(checkpoint)
 
 

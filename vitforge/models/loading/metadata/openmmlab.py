@@ -10,8 +10,18 @@ from vitforge.models.loading.metadata.record import Metadata, colours, pair, pre
 _NOT_CHANGES = re.compile(
     r"type|_\w+_|arch|img_size|window_size|patch_size|in_channels|out_indices|use_abs_pos_embed"
     r"|interpolate_mode|qkv_bias|ffn_ratio|.*drop.*|init_cfg|frozen_stages|norm_eval|with_cp"
+    # These are detectors' and segmentors' names for such settings.
+    r"|embed_dims?|depths|num_heads|mlp_ratio|patch_norm|ape|pretrain_img_size|pretrained"
+    r"|convert_weights|use_checkpoint"
 )
-_USUAL = {"norm_cfg": {"type": "LN"}, "act_cfg": {"type": "GELU"}, "qk_scale": None}
+_USUAL = (
+    ("norm_cfg", {"type": "LN"}),
+    ("norm_cfg", {"type": "LN", "requires_grad": True}),
+    ("act_cfg", {"type": "GELU"}),
+    ("qk_scale", None),
+    ("strides", (4, 2, 2, 2)),
+    ("strides", [4, 2, 2, 2]),
+)
 # Steps of a pipeline that neither move pixels nor resize them.
 _NOT_GEOMETRY = re.compile(r"LoadImageFromFile|Pack\w*Inputs|(Image)?ToTensor|Collect|Normalize")
 _PIPELINES = (
@@ -65,7 +75,7 @@ def _changes(settings: dict[str, Any]) -> dict[str, Any]:
                 changes |= _changes(part)
         elif key == "pad_small_map":
             changes |= {"windowing": "detection"} if value else {}
-        elif not _NOT_CHANGES.fullmatch(key) and (key, value) not in _USUAL.items():
+        elif not _NOT_CHANGES.fullmatch(key) and (key, value) not in _USUAL:
             changes[key] = value
     return changes
 

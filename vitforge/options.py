@@ -23,7 +23,7 @@ API_KEY_VARIABLE = "VITFORGE_API_KEY"
 LabelValues = Literal["names", "indices"]
 FolderOrder = Literal["sorted", "natural"]
 
-RecipeName = Literal["timm", "torchvision", "microsoft", "squash", "letterbox"]
+RecipeName = Literal["timm", "torchvision", "microsoft", "crop", "squash", "letterbox"]
 Resizer = Literal["pillow", "opencv", "torchvision-v1", "torchvision-v2"]
 Channels = Literal["rgb", "bgr", "grey"]
 Rounding = Literal["torchvision", "albumentations", "pillow", "timm", "mmcv", "truncate"]

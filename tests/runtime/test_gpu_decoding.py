@@ -2,6 +2,7 @@
 
 import io
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from PIL import Image
 import vitforge
 from vitforge.data.decoding import Encoded
 from vitforge.data.probes import make_probes
-from vitforge.errors import ImageError
-from vitforge.runtime.gpu_decoding import suits_gpu
+from vitforge.errors import ImageError, InputError
+from vitforge.runtime.gpu_decoding import open_decoder, suits_gpu
 
 pytest.importorskip("torchcodec")
 from vitforge.engines.cuda.jpeg import JpegDecoder
@@ -55,8 +56,12 @@ def deploy(bundle, images, gpu_decode=True):
 
 
 def check_pixels(device, tolerance):
-    for interpolation in ("bicubic", "bilinear"):
-        preprocess = vitforge.Preprocess((56, 48), (64, 64), interpolation=interpolation)
+    for preprocess in (
+        vitforge.Preprocess((56, 48), (64, 64)),
+        vitforge.Preprocess((56, 48), (64, 64), interpolation="bilinear"),
+        vitforge.Preprocess((56, 48), (56, 48), "letterbox", fill="#0950c8", channels="bgr"),
+        vitforge.Preprocess((56, 48), (64, 64), "letterbox", placement="corner"),
+    ):
         jpegs = [jpeg(), jpeg((333, 150), 1), jpeg((40, 40), 2, "L")]
         batch = JpegDecoder(preprocess, device)(jpegs)
         pixels = batch if device == "cpu" else batch.owner.cpu().numpy()
@@ -72,6 +77,15 @@ def test_resizing_follows_pillow():
 @pytest.mark.gpu
 def test_nvjpeg_is_near_pillow():
     check_pixels("cuda:0", 2)
+
+
+@pytest.mark.parametrize(
+    "change", [{"resizer": "opencv"}, {"channels": "grey"}, {"fill": "edge"}, {"pad_first": True}]
+)
+def test_a_recipe_that_the_gpu_cannot_do_is_refused(change):
+    recipe = vitforge.Preprocess((56, 56), (56, 56), "letterbox", **change)
+    with pytest.raises(InputError, match="cannot do this model's preprocessing"):
+        open_decoder(SimpleNamespace(input="uint8", preprocess=recipe), None)
 
 
 def test_only_plain_whole_jpegs_go_to_the_gpu():

@@ -121,6 +121,12 @@ def _labels(parser: ArgumentParser) -> None:
     )
 
 
+def _expect(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--expect", metavar="FILE", help="your own outputs for named images: CSV, JSONL or .npz"
+    )
+
+
 def _limit(parser: ArgumentParser, flag: str, default: object) -> None:
     parser.add_argument(flag, type=int, metavar="N", help=f"sample this many (default: {default})")
 
@@ -139,6 +145,7 @@ def _deploy(parser: ArgumentParser) -> None:
     parser.add_argument("-o", dest="bundle", metavar="BUNDLE")
     parser.add_argument("--images", metavar="DIR", help="calibrate on these; split without --eval")
     parser.add_argument("--eval", metavar="DIR", help="judge on these")
+    _expect(parser)
     _labels(parser)
     _precisions(parser, PRECISIONS, DEFAULT_PRECISIONS)
     _backend_and_device(parser)
@@ -237,6 +244,7 @@ def _build(parser: ArgumentParser) -> None:
 def _parity(parser: ArgumentParser) -> None:
     parser.add_argument("--images", metavar="DIR", required=True)
     _labels(parser)
+    _expect(parser)
     _limit(parser, "--max-images", "all")
     parser.add_argument("--min-top1", type=float, metavar="FRACTION", help="fail below this")
     parser.add_argument("--baseline", metavar="REPORT.json", help="fail below this run's top-1")

@@ -137,6 +137,10 @@ class Preprocess:
         )
         return rows, columns, top, left
 
+    def as_rgb(self, pixels: Pixels) -> Pixels:
+        """This recipe's pixels in the order for showing them."""
+        return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
     def require_libraries(self) -> None:
         """Raise UnavailableError now, and not at the first image, if one is not installed."""
         if "opencv" in (self.resizer, self.grey_formula):

@@ -74,8 +74,7 @@ def options_for(recipe: Preprocess) -> dict[str, Any]:
     """Keywords of `export` that give `recipe` at its size, whatever the checkpoint states."""
     (rows, columns), (height, width) = recipe.resize, recipe.size
     options: dict[str, Any] = {
-        # Any library's name would do for a crop, since all that it sets is set again here.
-        "preprocess": "torchvision" if recipe.fit == "cover" else recipe.fit,
+        "preprocess": "crop" if recipe.fit == "cover" else recipe.fit,
         "resize": rows if (rows, height) == (columns, width) else (rows, columns),
         **{name: getattr(recipe, name) for name in ("interpolation", "mean", "std")},
     }
@@ -110,6 +109,7 @@ def as_flags(options: dict[str, Any]) -> str:
 
 def _conventions(fields: dict[str, Any]) -> dict[str, Any]:
     resizer, is_letterbox = fields.get("resizer", "pillow"), fields.get("fit") == "letterbox"
+    usual: dict[str, str | None]
     if resizer == "opencv":  # as albumentations does; YOLO's letterbox is the same
         usual = {"rounding": "albumentations", "crop_offset": "floor", "grey_formula": "opencv"}
     elif resizer != "pillow":

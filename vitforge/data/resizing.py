@@ -74,7 +74,9 @@ def _resample_rows(
         return pixels
     real = np.float64 if in_integers else np.float32
     sources, weights = _taps(len(pixels), count, filter, antialias, real)
-    total = np.zeros((count, *pixels.shape[1:]), np.int32 if in_integers else np.float32)
+    total: NDArray[Any] = np.zeros(
+        (count, *pixels.shape[1:]), np.int32 if in_integers else np.float32
+    )
     if in_integers:
         # torch holds the weights in 16 bits, with as many after the point as the largest allows.
         bits = next((n for n in range(22) if int(0.5 + weights.max() * 2 ** (n + 1)) >= 2**15), 22)

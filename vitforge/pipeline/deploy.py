@@ -25,6 +25,7 @@ from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.export import export_into, resolve_source
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import CLASSES, setting
+from vitforge.pipeline.user_references import read_expected
 from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMULATED
 from vitforge.report.summary import Summary, summarise
 from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
@@ -56,6 +57,7 @@ def deploy(
     max_eval_images: int = DEPLOY_EVAL_IMAGES,
     max_logit_error: float | None = None,
     gpu_decode: bool | None = None,
+    expect: str | Path | None = None,
     **options: Any,
 ) -> Summary:
     """Export, calibrate, build, check and time, reusing whatever is unchanged.
@@ -65,6 +67,8 @@ def deploy(
     and LabelOptions for the keywords that choose how labels are read.
     A setting that the bundle was given before stays until it is given again.
     `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
+    `expect` is a file of the user's own outputs for named images. The recipe is found from it
+    unless one is given, and the bundle must give those outputs too.
     """
     request = Request(None, backend, device)
     reading = LabelOptions(image_column, label_column, label_values, folder_order)
@@ -72,8 +76,10 @@ def deploy(
         Request(precision, backend, device)
     if images is None and eval is None:
         raise InputError("deploy proves engines on your own images. Give --images or --eval.")
-    for folder in filter(None, (images, eval)):
-        find_images(Path(folder))  # a mistyped folder should not wait for a download
+    folders = [Path(folder) for folder in (eval, images) if folder]
+    for folder in folders:
+        find_images(folder)  # a mistyped folder should not wait for a download
+    saved = read_expected(expect, folders) if expect else None
     if gpu_decode:
         decoder_versions()
         request = Request(None, backend, device or "cuda")
@@ -89,7 +95,8 @@ def deploy(
     elif bundle is None:
         raise InputError(f"{model} is not a bundle, so deploy needs a folder to write: -o BUNDLE.")
     else:
-        source, settings = resolve_source(model, Path(bundle), options)
+        evidence = {"expect": expect, "expect_folders": folders} if expect else {}
+        source, settings = resolve_source(model, Path(bundle), options | evidence)
 
     with editing(bundle, model=source.spec if source else None, with_report=True) as draft:
         held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
@@ -112,7 +119,15 @@ def deploy(
             log.warning("No INT8 engine is made: there are no images to calibrate on (--images).")
         _, errors = build_into(draft, request, reuse=True, precisions=wanted)
         live = source.reference if source else None
-        with closing(Evaluation(draft, judging, live, reuse=True)) as evaluation:
+        transform = settings.given.get("transform") if settings else None
+        evaluation = Evaluation(
+            *(draft, judging, live),
+            reuse=True,
+            transform=transform,
+            saved=saved,
+            saved_limit=max_eval_images,
+        )
+        with closing(evaluation):
             _check_and_time_engines(draft, request, wanted, evaluation)
             if gpu_decode is not None:
                 _switch_gpu_decoding(draft, request, evaluation, gpu_decode)

@@ -8,15 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vitforge.bundle import Artifact, Draft, ParityReport, Target
+from vitforge.bundle import Artifact, Draft, ModelSpec, ParityReport, Target, references
 from vitforge.data.decoding import encoded, read_file
 from vitforge.data.folders import Sample
 from vitforge.data.loading import DistinctImages, LoadedImage
+from vitforge.data.saved_outputs import SavedOutputs
+from vitforge.data.transforms import Transform
 from vitforge.engines.onnxruntime import simulation
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.runner import Batch, Runner
 from vitforge.pipeline.calibrate import calibration_fingerprints
 from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.pipeline.user_references import TransformRunner, find_mismatch
 from vitforge.precisions import PRECISIONS
 from vitforge.progress import track
 from vitforge.runtime.gpu_decoding import decoding_target, open_decoder, suits_gpu
@@ -27,26 +30,48 @@ from vitforge.verify.gate import Comparison, judge
 from vitforge.verify.parity import BATCH, CachingRunner, VaryingBatches, compare
 from vitforge.verify.self_check import read_probes, serving_batches
 
-PYTORCH, LIVE_MODULE, FP32_GRAPH = "PyTorch", "the live PyTorch module", "fp32.onnx"
-
 
 class Evaluation:
     """A sample of images and the reference's answers to them.
 
-    The reference is `live` if given, else the bundle's weights in PyTorch, else fp32.onnx.
+    The reference is `live` if given, else the bundle's weights in PyTorch, else fp32.onnx. With
+    `transform`, the live module sees that of each file, and not our pixels.
+    With `saved`, every engine fails unless the reference gives the first `saved_limit` of those
+    outputs. They are seldom enough, or exact enough, to judge an engine directly.
     With `reuse`, a verdict already reached on the same images stands.
     """
 
-    def __init__(self, draft: Draft, sample: Sample, live: Any = None, reuse: bool = False) -> None:
+    def __init__(
+        self,
+        draft: Draft,
+        sample: Sample,
+        live: Any = None,
+        reuse: bool = False,
+        *,
+        transform: Transform | None = None,
+        saved: SavedOutputs | None = None,
+        saved_limit: int | None = None,
+    ) -> None:
         self._draft, self._sample, self._live = draft, sample, live
-        self._reuse = reuse and live is None  # a live module may have changed since last time
+        # A live module or a file of outputs may have changed since last time.
+        self._reuse = reuse and live is None and saved is None
         self._images = DistinctImages(sample, draft.model.preprocess, ahead=BATCH)
         self.recall: dict[str, list[ClassRecall]] = {}
         self.flips: dict[str, list[Flip]] = {}
-        has_torch = importlib.util.find_spec("torch") is not None
-        self.reference_name = (
-            LIVE_MODULE if live is not None else PYTORCH if has_torch else FP32_GRAPH
-        )
+        self._has_torch = importlib.util.find_spec("torch") is not None
+        self._transformed: TransformRunner | None = None
+        self.reference_name = references.WEIGHTS if self._has_torch else references.FP32_GRAPH
+        if live is not None:
+            self.reference_name = references.LIVE_MODULE
+        if live is not None and transform is not None:
+            self.reference_name = references.MODULE_AND_TRANSFORM
+            module = self._open_reference(replace(draft.model, input="float"))
+            self._transformed = TransformRunner(module, transform, draft.model)
+        self._mismatch = None
+        if saved is not None:
+            self.reference_name = references.SAVED_OUTPUTS
+            with closing(self._open_reference(draft.model)) as reference:
+                self._mismatch = find_mismatch(saved, reference, draft.model, saved_limit)
 
     def check(self, subject: EngineUnderTest) -> ParityReport:
         engine = subject.engine
@@ -91,15 +116,16 @@ class Evaluation:
 
     @cached_property
     def _reference(self) -> Runner:
-        if self.reference_name == FP32_GRAPH:
-            return CachingRunner(
-                simulation.simulate(self._draft, self._draft.require("graph", "fp32"))
-            )
+        return CachingRunner(self._transformed or self._open_reference(self._draft.model))
+
+    def _open_reference(self, model: ModelSpec) -> Runner:
+        if not self._has_torch:
+            return simulation.simulate(self._draft, self._draft.require("graph", "fp32"))
         from vitforge.models.reference import TorchRunner, weights_runner
 
         if self._live is None:
-            return CachingRunner(weights_runner(self._draft))
-        return CachingRunner(TorchRunner.of(self._live, self._draft.model))
+            return weights_runner(self._draft)
+        return TorchRunner.of(self._live, model)
 
     def _known(self, artifact: Artifact, here: Target) -> ParityReport | None:
         if not self._reuse:
@@ -128,10 +154,14 @@ class Evaluation:
         model, gate = self._draft.model, PRECISIONS[str(artifact.precision)].gate
         used = calibration_fingerprints(self._draft, str(artifact.precision))
         images = track(images or self._images, f"Checking {name}", len(self._sample))
+        if self._transformed:
+            images = self._transformed.noting(images)
         comparison = compare(
             runner, self._reference, images, gate, model, used, from_files=from_files
         )
         judgement = judge(comparison, gate, model.random_weights)
+        if self._mismatch:
+            judgement = Judgement("fail", self._mismatch)
         report = self._report(artifact, here, comparison, judgement)
         figures = comparison.metrics.figures()
         self._draft.record(report)

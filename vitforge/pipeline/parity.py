@@ -15,6 +15,7 @@ from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.parity_result import AccuracyFloors, ParityResult
 from vitforge.pipeline.sampling import sample_images
+from vitforge.pipeline.user_references import read_expected
 from vitforge.precisions import PRECISIONS, SIMULATED
 from vitforge.report.flips import flips_page
 from vitforge.report.pages import check_destination, save
@@ -43,6 +44,7 @@ def parity(
     baseline: str | Path | None = None,
     show_flips: str | Path | None = None,
     forget_failures: bool = False,
+    expect: str | Path | None = None,
 ) -> ParityResult:
     """Judge each engine that can run here, and record the verdicts if the bundle is writable.
 
@@ -51,6 +53,7 @@ def parity(
     the JSON of an earlier run on the same images. `show_flips` is an HTML file to write.
     LabelOptions describes the keywords that choose how labels are read.
     `forget_failures` first drops the failures that the bundle records for the engines asked for.
+    `expect` is a file of the user's own outputs for named images, which the bundle must give too.
     """
     request = Request(precision, backend, device)
     reading = LabelOptions(image_column, label_column, label_values, folder_order)
@@ -60,6 +63,7 @@ def parity(
         raise InputError("--url judges the engine that the server runs: name no other engine.")
     if show_flips:
         _check_flips_destination(Path(show_flips), Path(bundle))
+    saved = read_expected(expect, [images]) if expect else None
     with (
         nullcontext(Draft(Path(bundle), open_bundle(bundle).manifest, is_throwaway=True))
         if url
@@ -69,7 +73,7 @@ def parity(
         floors = AccuracyFloors(sample, min_top1, baseline)
         if forget_failures and not url:
             _forget_failures(draft, request)
-        with closing(Evaluation(draft, sample)) as evaluation:
+        with closing(Evaluation(draft, sample, saved=saved, saved_limit=max_images)) as evaluation:
             if url:
                 reports = [_of_server(evaluation, draft, url, precision)]
             else:

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from vitforge.bundle import Bundle, Draft
+from vitforge.data.output_recipe import RecipeMismatchError
+from vitforge.data.preprocess import Preprocess
+from vitforge.data.recipe_options import as_flags, options_for
 from vitforge.errors import InputError
-from vitforge.options import GEOMETRY_OPTIONS, ExportOptions
+from vitforge.options import GEOMETRY_OPTIONS, RECIPE_OPTIONS, ExportOptions
 
 if TYPE_CHECKING:
-    from vitforge.models.loading.sources import ModelInput, Source
+    from vitforge.models.loading.sources import Loaded, ModelInput, Source
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +54,15 @@ class ExportSettings:
         }
         return ExportOptions(**kept, **self.given)
 
+    def with_recipe(self, recipe: Preprocess) -> "ExportSettings":
+        """These settings, with options that give `recipe` in place of all those about one."""
+        given, earlier = (
+            {name: value for name, value in each.items() if name not in RECIPE_OPTIONS}
+            for each in (self.given, self.earlier)
+        )
+        size = {"size": recipe.size} if "transform" in given else {}
+        return replace(self, given=given | options_for(recipe) | size, earlier=earlier)
+
     def store_in(self, draft: Draft) -> None:
         stored = {
             k: v for k, v in draft.manifest.settings.items() if k not in (*_EXPORT, _INFERRED)
@@ -67,33 +79,70 @@ def resolve_with_settings(
     model: "ModelInput", old: Bundle | None, given: dict[str, Any]
 ) -> tuple["Source", ExportSettings]:
     """Load `model` with the options `given`, and with those of the bundle that it will replace."""
-    from vitforge.models.loading.sources import resolve
+    from vitforge.models.loading.sources import read_model
 
-    stored = old.manifest.settings if old else {}
+    loaded = read_model(model, ExportOptions(**given))
+    if loaded.transform:
+        given = {"transform": loaded.transform} | given
+    loaded = replace(loaded, transform=None)
+    settings = _settings_that_hold(loaded, old, given) if old else ExportSettings(given)
+    source, settings = _resolve_and_keep_recipe(loaded, settings)
+    if old and settings.kept:
+        log.info(
+            "Keeping the bundle's settings: %s.", ", ".join(sorted(settings.kept)).replace("_", " ")
+        )
+        if CLASSES in settings.kept and source.spec.classes.names and old.model.classes.names:
+            source = replace(source, spec=replace(source.spec, classes=old.model.classes))
+    return source, settings
+
+
+def _settings_that_hold(loaded: "Loaded", old: Bundle, given: dict[str, Any]) -> ExportSettings:
+    """`given` with as many of the old bundle's settings as are about this model."""
+    stored, alone = old.manifest.settings, ExportSettings(given)
     earlier = {name: value for name, value in stored.items() if name in _EXPORT}
-    alone, errors = ExportSettings(given), []
     candidates = [(ExportSettings(given, earlier), _has_the_architecture)]
     if _INFERRED in stored:
         candidates.insert(0, (ExportSettings(given, earlier, stored[_INFERRED]), _has_the_weights))
     for settings, holds_for in candidates:
-        if not (old and settings.kept):
-            continue
-        try:
-            source = resolve(model, settings.options)
-        except InputError as error:  # perhaps only because the settings were another model's
-            errors.append((error, holds_for))
-            continue
-        if holds_for(old, source):
-            kept = ", ".join(sorted(settings.kept)).replace("_", " ")
-            log.info("Keeping the bundle's settings: %s.", kept)
-            if CLASSES in settings.kept and source.spec.classes.names and old.model.classes.names:
-                source = replace(source, spec=replace(source.spec, classes=old.model.classes))
-            return source, settings
-    source = resolve(model, alone.options)
-    for failure, holds_for in errors:
-        if old and holds_for(old, source):
-            raise failure
-    return source, alone
+        if settings.kept:
+            try:
+                source = _resolve_model_only(loaded, settings.options)
+            except InputError:  # perhaps only because the settings were another model's
+                source = _resolve_model_only(loaded, alone.options)
+            if holds_for(old, source):
+                return settings
+    return alone
+
+
+def _resolve_model_only(loaded: "Loaded", options: ExportOptions) -> "Source":
+    """Resolve with a recipe that suits any model, so that the real one need not be sought."""
+    from vitforge.models.loading.recipes import input_size
+    from vitforge.models.loading.sources import resolve
+
+    any_recipe: dict[str, Any] = dict.fromkeys((*RECIPE_OPTIONS, "transform", "expect"))
+    any_recipe |= {"preprocess": "squash", "mean": 0.5, "std": 0.5, "size": input_size(options)}
+    return resolve(loaded, replace(options, **any_recipe))
+
+
+def _resolve_and_keep_recipe(
+    loaded: "Loaded", settings: ExportSettings
+) -> tuple["Source", ExportSettings]:
+    """A recipe that was found from a transform or saved outputs is kept as if it had been given."""
+    from vitforge.models.loading.sources import resolve
+
+    given = settings.given
+    try:
+        source = resolve(loaded, settings.options)
+    except RecipeMismatchError as error:
+        if error.found is None or given.keys() & {*RECIPE_OPTIONS, "transform"}:
+            raise
+        # The recipe that failed was only the bundle's old one.
+        source = resolve(loaded, settings.with_recipe(error.found).options)
+    if given.keys() & {"transform", "expect"}:
+        settings = settings.with_recipe(source.spec.preprocess)
+        flags = as_flags(options_for(source.spec.preprocess))
+        log.info("Preprocessing: %s. As options, that is %s.", source.spec.preprocess, flags)
+    return source, settings
 
 
 def _has_the_architecture(bundle: Bundle, source: "Source") -> bool:
@@ -112,6 +161,8 @@ def _without(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     replaced = later.keys() | (_ALTERNATIVES if later.keys() & _ALTERNATIVES else set())
     if later.get("preprocess") not in (None, settings.get("preprocess")):
         replaced |= set(GEOMETRY_OPTIONS)  # they adjusted another recipe
+    if "transform" in later:
+        replaced |= {*RECIPE_OPTIONS, "size"}
     return {name: value for name, value in settings.items() if name not in replaced}
 
 

@@ -23,6 +23,7 @@ from tests.models.loading.checkpoints import (
     as_openmmlab,
     assert_same,
     read,
+    read_as_stated,
     saved,
     timm_swin,
     transformers_swin,
@@ -150,7 +151,7 @@ def test_lightning_checkpoint_with_an_average_beside_the_model(tmp_path):
 
 
 def test_short_side_follows_the_origin(tmp_path):
-    state = timm_swin().state_dict()
+    state = timm_swin(num_classes=1000).state_dict()
     keywords = {"width": 16, "depths": (1, 1, 1, 1), "heads": tuple(HEADS)}
     large = as_microsoft(create_model("swin_base_384", **keywords).state_dict())
     torchvisions = torchvision.models.SwinTransformer(
@@ -164,7 +165,7 @@ def test_short_side_follows_the_origin(tmp_path):
         (torchvisions, 232, "cover"),
         (large, 384, "squash"),
     ]:
-        preprocess = read(saved(tmp_path, content)).spec.preprocess
+        preprocess = read_as_stated(saved(tmp_path, content)).spec.preprocess
         assert (preprocess.resize, preprocess.fit) == ((resize, resize), fit)
 
 

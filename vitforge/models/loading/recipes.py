@@ -6,14 +6,20 @@ Only a stock ImageNet model, and one with random weights, may take its library's
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vitforge.data.output_recipe import recipe_of_outputs
 from vitforge.data.preprocess import Preprocess
 from vitforge.data.recipe_options import make_recipe, require_relevant
+from vitforge.data.saved_outputs import SavedOutputs, read_saved_outputs
+from vitforge.data.transform_recipe import recipe_of_transform, transform_size
+from vitforge.data.transforms import Transform, apply_transform
 from vitforge.errors import InputError
 from vitforge.models.base import ModelConfig
 from vitforge.models.loading.metadata import Metadata
@@ -35,8 +41,9 @@ _ESSENTIALS = {
 _WAYS = """Say how your validation code prepares a picture, in one of these ways:
   --expect FILE      its outputs for some of your images, from which deploy finds the recipe
   transform=         in Python, the transform itself; a script may return (module, transform)
-  --preprocess NAME  timm, torchvision or microsoft for that library's centre crop; squash for
-                     Resize((H, W)); or letterbox. --resizer, --channels and others adjust it"""
+  --preprocess NAME  timm, torchvision or microsoft for that library's centre crop; crop for
+                     Resize(256) and CenterCrop(224); squash for Resize((H, W)); or letterbox.
+                     --resizer, --channels and others adjust it"""
 
 
 class UnstatedRecipeError(InputError):
@@ -45,7 +52,12 @@ class UnstatedRecipeError(InputError):
 
 def input_size(options: ExportOptions) -> tuple[int, int] | None:
     """The (height, width) that the options or their transform fix."""
-    return options.size
+    if options.transform is None:
+        return options.size
+    size = transform_size(options.transform)
+    if options.size and tuple(options.size) != size:
+        raise InputError(f"The transform gives {size}, but --size is {options.size}. Drop --size.")
+    return size
 
 
 def choose_preprocess(
@@ -67,10 +79,58 @@ def choose_preprocess(
     if is_live and metadata.library == "timm" and not is_stock and options.preprocess != "timm":
         # A module keeps the pretrained_cfg that it was created with, however it is then trained.
         stored = {key: stored[key] for key in ("size", "channels") if key in stored}
-    recipe = _stated(origin, config, metadata, stored, options, is_stock)
+    fixed = _fixed(config, metadata, options)
+    if options.transform:
+        recipe = _of_transform(options.transform, metadata, fixed)
+        if options.expect:
+            recipe_of_outputs(
+                _saved(options), run, config.size, _decoding(options), recipe, is_binding=True
+            )
+    elif options.expect:
+        stated = None
+        with suppress(UnstatedRecipeError):
+            stated = _stated(origin, config, metadata, stored, options, is_stock)
+        # The saved outputs overrule a checkpoint, but contradict a user who gave a whole recipe.
+        is_binding = bool(options.preprocess) or not _missing(options.recipe)
+        if is_binding:
+            fixed = _fixed(config, metadata, ExportOptions(**_decoding(options)))
+        recipe = recipe_of_outputs(
+            _saved(options), run, config.size, fixed, stated, is_binding=is_binding
+        )
+    else:
+        recipe = _stated(origin, config, metadata, stored, options, is_stock)
     _require_colours(recipe, metadata)
     recipe.require_libraries()
     return recipe
+
+
+def _saved(options: ExportOptions) -> SavedOutputs:
+    return read_saved_outputs(Path(options.expect or ""), list(map(Path, options.expect_folders)))
+
+
+def _fixed(config: ModelConfig, metadata: Metadata, options: ExportOptions) -> dict[str, Any]:
+    """The fields that a search for the recipe may not change."""
+    given = _given(options, metadata)
+    name = given.pop("preprocess", None)
+    named = _usual(name, config, config.size) if name else {}
+    if name in ("crop", "squash", "letterbox") or "resize" in given:
+        named.pop("crop", None)
+    takes = {"channels": "grey"} if metadata.recipe.get("channels") == "grey" else {}
+    if metadata.takes_bgr:
+        takes = {"channels": "rgb"}
+    return named | takes | given | _decoding(options)
+
+
+def _of_transform(transform: Transform, metadata: Metadata, fixed: dict[str, Any]) -> Preprocess:
+    if not metadata.takes_bgr:
+        return recipe_of_transform(transform, fixed)
+    return recipe_of_transform(lambda image: apply_transform(transform, image)[::-1], fixed)
+
+
+def _missing(fields: dict[str, Any]) -> list[str]:
+    """The options that would make a whole recipe of these fields."""
+    said = {"crop" if key == "resize" else key for key in fields}
+    return [flags for key, flags in _ESSENTIALS.items() if key not in said]
 
 
 def _stated(
@@ -90,13 +150,11 @@ def _stated(
     elif "size" in metadata.unfollowed and not options.size:
         _refuse_unfollowed(metadata, options)
     elif name != stored.get("preprocess", metadata.library):
-        # Another recipe replaces the checkpoint's. Two of them only say how a picture is fitted.
-        kept = ("channels", "mean", "std") if name in ("squash", "letterbox") else ("channels",)
-        stored = {key: stored[key] for key in kept if key in stored}
+        # A named recipe replaces the checkpoint's resizing. Its colours are still the model's.
+        stored = {key: stored[key] for key in ("channels", "mean", "std") if key in stored}
     stored.pop("preprocess", None)
 
-    said = {"crop" if key == "resize" else key for key in (*stored, *given)}
-    missing = [] if name else [flags for key, flags in _ESSENTIALS.items() if key not in said]
+    missing = [] if name else _missing(stored | given)
     if missing and not (is_stock or options.random_weights):
         raise UnstatedRecipeError(_unstated(missing, bool(given), metadata))
 
@@ -136,6 +194,8 @@ def _usual(name: str, config: ModelConfig, trained_size: tuple[int, int]) -> dic
     """A named recipe, or the one that a library uses for its ImageNet models."""
     if name in ("squash", "letterbox"):
         return {"crop": 1, "fit": name}
+    if name == "crop":
+        return {"crop": 0.875, "fit": "cover"}
     is_large = trained_size == (384, 384)
     bicubic = {"interpolation": "bicubic"}
     if name == "timm":

@@ -106,9 +106,10 @@ def _require_decisive(search: RecipeSearch, evidence: "_OutputEvidence", found: 
         pictures = (evidence.searched, evidence.checks)
         if all(evidence.errors(rival, each).max() <= 1 for each in pictures):
             raise InputError(
-                f"{evidence.saved.file} fits more than one recipe: {found.recipe}; and {rival}. "
-                "Save more digits, for pictures of several shapes and sizes, or state the recipe "
-                "with --preprocess."
+                f"{evidence.saved.file} fits more than one recipe, as it does if all its pictures "
+                "are square or it has few digits. Add wide and tall pictures, or give the options "
+                f"that are yours: `{as_flags(options_for(found.recipe))}` or "
+                f"`{as_flags(options_for(rival))}` or another that equals them on those pictures."
             )
 
 

@@ -1,6 +1,7 @@
 """Read an --expect file: what a user's own code gave for some named images."""
 
 import re
+import statistics
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ _NOT_OUTPUTS = re.compile(
     r"|(true|pred|predicted|prediction|target|label|class)s?(_(id|idx|index|label|class))?)"
 )
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_BETWEEN_NUMBERS = re.compile(r"[\s,;\[\]()]+")
+_BETWEEN_NUMBERS = re.compile(r"[\s,;\[\]']+")
 _FORM = "Write one image a row: its name, and then all its logits or probabilities."
 
 
@@ -126,7 +127,7 @@ def _from_text(text: str, images: _Images) -> tuple[list[tuple[str, str]], dict[
 
 def _column(rows: Sequence[Row], column: int) -> Table:
     values = [_numbers(row.cell(column)) for row in rows]
-    usual = max(map(len, values[:8]))
+    usual = statistics.mode(filter(None, map(len, values)))
     for row, numbers in zip(rows, values, strict=True):
         if len(numbers) != usual:
             raise InputError(

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import shutil
 import sys
 
@@ -198,6 +199,13 @@ def test_another_models_outputs_fit_no_recipe(model, photos, tmp_path, monkeypat
         read_as_stated(model, expect=file, expect_folders=[photos])
 
 
+def test_usual_recipes_are_found_when_the_search_is_misled(model, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitforge.data.output_recipe._BUDGET", 1)
+    file = as_csv(tmp_path / "out.csv", *their_logits(model, TRANSFORMS["opencv crop"][0], photos))
+    found = read_as_stated(model, expect=file, expect_folders=[photos]).spec.preprocess
+    assert (found.resize, found.resizer, found.interpolation) == ((64, 64), "opencv", "bicubic")
+
+
 def test_square_pictures_do_not_settle_a_recipe(model, tmp_path):
     (folder := tmp_path / "squares").mkdir()
     for number, pixels in enumerate(make_probes((90, 90), 4)):
@@ -262,3 +270,42 @@ def test_a_bundle_that_needs_opencv_says_so_when_it_is_loaded(model, tmp_path, m
     monkeypatch.setitem(sys.modules, "cv2", None)
     with pytest.raises(UnavailableError, match=r"\[opencv\]"):
         vitforge.load(tmp_path)
+
+
+SCRIPT = """
+import torchvision.transforms as T
+from torch import nn
+
+from tests.models.loading.checkpoints import timm_swin
+from tests.support.miniatures import scramble
+
+
+def build():
+    backbone = timm_swin(num_classes=0, in_chans=1, depths=[1], num_heads=[1], img_size=56)
+    head = scramble(nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 1)))
+    steps = [T.Resize(64), T.CenterCrop(56), T.Grayscale(), T.ToTensor(), T.Normalize(0.5, 0.5)]
+    return nn.Sequential(backbone, head), T.Compose(steps)
+
+
+def module():
+    return build()[0]
+"""
+
+
+def test_a_grey_model_with_its_own_head_by_transform_and_by_outputs(photos, tmp_path):
+    (script := tmp_path / "net.py").write_text(SCRIPT)
+    module, transform = runpy.run_path(script)["build"]()
+    paths = sorted(photos.iterdir())
+    with torch.no_grad():
+        values = module(torch.stack([transform(Image.open(path)) for path in paths]))
+    file = as_csv(tmp_path / "out.csv", [path.name for path in paths], values.sigmoid())
+    for name, options, reference in (
+        ("build", {}, references.MODULE_AND_TRANSFORM),
+        ("module", {"expect": file}, references.SAVED_OUTPUTS),
+    ):
+        vitforge.deploy(f"{script}:{name}", tmp_path / name, eval=photos, **FP32 | options)
+        (report,) = open_bundle(tmp_path / name).manifest.verdicts
+        assert (report.verdict, report.reference) == ("pass", reference)
+        with vitforge.load(tmp_path / name) as loaded:
+            ours = loaded.outputs(np.stack([loaded.preprocess(path) for path in paths]))
+        assert relative_error(ours["logits"], values.numpy()) < 1e-5

@@ -1,5 +1,6 @@
 """Find the recipe with which a model gives a user's saved outputs, or check a stated one."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 Run = Callable[[NDArray[np.float32]], Outputs]
 
 # The most recipes tried, images that confirm one, and images whose shapes are looked at.
-_BUDGET, _CHECKS, _SHAPES = 300, 16, 2000
+_BUDGET, _CHECKS, _SHAPES = 200, 16, 2000
 _BATCH = 4
 _CROPS = (0.875, 0.9, 224 / 232, 1, 0.95, 0.8)
 _NORMALISATIONS = (
@@ -33,7 +34,16 @@ _NORMALISATIONS = (
     (0, 1 / 255),
     ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP's
 )
+_RARE_STDS = [std for _, std in _NORMALISATIONS[3:]]
 _GREY_NORMALISATIONS = ((0.485, 0.229), (0.449, 0.226))
+_RESIZERS = (
+    {"interpolation": "bilinear"},
+    {"interpolation": "bicubic"},
+    {"resizer": "opencv", "interpolation": "bilinear"},
+    {"resizer": "opencv", "interpolation": "bicubic"},
+)
+# How many of `_fits` are tried with every usual resizer and normalisation.
+_USUAL_FITS = 8
 _FILLS = (0, 114, 128, 255, (124, 116, 104), *PICTURE_FILLS)
 
 
@@ -69,14 +79,16 @@ def recipe_of_outputs(
     log.info("Searching for the recipe that gives %s.", saved.file)
     fits = _fits(size)
     search = RecipeSearch(evidence, size, [*fits, *colours], fixed)
-    resizers = (
-        {"interpolation": "bilinear"},
-        {"interpolation": "bicubic"},
-        {"resizer": "opencv", "interpolation": "bilinear"},
-    )
-    starts = [colours[0] | fit | resizer for fit in fits[:4] for resizer in resizers]
+    starts = [colours[0] | fit | resizer for fit in fits[:4] for resizer in _RESIZERS[:3]]
     starts += [fit | colour for colour in colours for fit in fits[:3]]
     found = search.run(starts, evidence.searched, evidence.checks, _BUDGET)
+    if not found.matches:
+        # A model with few outputs can be as far off with one wrong choice as with three, which
+        # misleads the search. One picture is enough to rule out each of the usual combinations.
+        usual = [c for c in colours if c["channels"] != "grey" and c["std"] not in _RARE_STDS]
+        product = itertools.product(usual, fits[:_USUAL_FITS], _RESIZERS)
+        if start := search.first_match((a | b | c for a, b, c in product), evidence.searched):
+            found = search.run([start], evidence.searched, evidence.checks, _BUDGET)
     flags = as_flags(options_for(found.recipe))
     if stated and is_binding:
         remedy = f"They match with `{flags}`." if found.matches else "No other was found to."

@@ -74,6 +74,16 @@ class RecipeSearch:
             starts, pictures = [best.fields], [*pictures, best.picture]
         return best
 
+    def first_match(self, candidates: Iterable[Fields], pictures: Sequence[int]) -> Fields | None:
+        """The first that matches on all of `pictures`. Each is dropped at its first mismatch."""
+        seen: set[Preprocess | None] = {None}
+        for fields in candidates:
+            if (recipe := self.recipe(fields)) not in seen:
+                seen.add(recipe)
+                if all(self._tried(fields, [picture]).matches for picture in pictures):
+                    return fields
+        return None
+
     def recipe(self, fields: Fields) -> Preprocess | None:
         """None if the fields do not go together, or need a library that is not installed."""
         try:

@@ -18,9 +18,11 @@ from vitforge.data.recipe_search import Fields, RecipeSearch
 from vitforge.data.transforms import Transform, apply_transform
 from vitforge.errors import InputError
 
-# The root mean square difference that still matches, in 8-bit levels. Float arithmetic may round
-# one sample in ten thousand the other way, or three of a small picture's.
+# The root mean square difference at which the search stops, in 8-bit levels: one sample in ten
+# thousand, or three of a small picture's, may be rounded the other way.
 _TOLERANCE, _STRAY_SAMPLES = 0.01, 3.5
+# The recipe is accepted only with none, since a single one can move Swin-T's logits by over 1e-4.
+_FLOAT_NOISE = 0.001
 _BUDGET = 400
 # This many calls catch 96% of augmentations that fire on one picture in twenty.
 _REPEATS = 64
@@ -48,9 +50,16 @@ def recipe_of_transform(transform: Transform, fixed: Fields) -> Preprocess:
     starts = evidence.starts()
     search = RecipeSearch(evidence, size, starts, fixed)
     found = search.run([evidence.colours | each for each in starts], (0, 1), range(8), _BUDGET)
-    if found.matches:
-        return found.recipe
     closest = as_flags(options_for(found.recipe))
+    is_exact = found.error * evidence.tolerance <= _FLOAT_NOISE
+    if is_exact and found.recipe.resizer != "torchvision-v1":
+        return found.recipe
+    if found.matches:
+        raise InputError(
+            "The transform resizes in floating point, as torchvision's v1 does to tensors, and a "
+            "few samples of each picture cannot be rounded as it rounds them. Resize with "
+            f"transforms.v2, or before making a tensor. Or drop it and accept `{closest}`."
+        )
     difference = f"differs by {found.error * evidence.tolerance:.2g} of 255 levels"
     if evidence.has_fractions(0):
         raise InputError(

@@ -24,7 +24,7 @@ def flips_page(
         """The crop that the model saw, with none of the file's metadata."""
         jpeg = io.BytesIO()
         with suppress(ImageError):  # it has gone since it was judged
-            picture = Image.fromarray(model.preprocess(flip.path))
+            picture = Image.fromarray(model.preprocess.as_rgb(model.preprocess(flip.path)))
             picture.thumbnail(THUMBNAIL)
             picture.save(jpeg, "JPEG", quality=85)
         return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -56,12 +56,15 @@ def read_hub(repository: str) -> Checkpoint:
     return _described(weights, fetch, has_processor="model_type" in config)
 
 
-def processor_at(origin: str) -> dict[str, Any]:
-    """The processor config of the folder or repository `origin`."""
+def processor_at(origin: str, labels: list[str]) -> dict[str, Any]:
+    """The processor config of the folder or repository `origin`, if its model has these labels.
+
+    A module with other labels was fine-tuned from that model, perhaps with another transform.
+    """
     is_folder = Path(origin).is_dir()
-    return _processor(
-        partial(_in_folder, Path(origin)) if is_folder else partial(_download, origin)
-    )
+    fetch = partial(_in_folder, Path(origin)) if is_folder else partial(_download, origin)
+    stored = _json(fetch(CONFIG)).get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
+    return _processor(fetch) if sorted(stored.values()) == sorted(labels) else {}
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -48,7 +48,7 @@ def _description(module: nn.Module, is_whole: bool) -> Checkpoint | None:
             return None
         if is_whole and (origin := config.get("_name_or_path")):
             with suppress(InputError):  # the preprocessing must then be stated
-                processor = processor_at(origin)
+                processor = processor_at(origin, list((config.get("id2label") or {}).values()))
         return Checkpoint({}, None, config | {"architectures": [type(module).__name__]}, processor)
     stated: dict[str, Any] = dict(getattr(module, "pretrained_cfg", {}))
     if not stated.get("architecture", "").startswith(_OUR_KINDS):

@@ -5,6 +5,11 @@
 FROM python:3.12-slim
 
 ARG EXTRAS=runtime-cpu
+# The fused GPU kernels come with the gpu extras, and Triton needs a C compiler to launch them.
+RUN case ",${EXTRAS}," in *,gpu,* | *,gpu-cu12,*) \
+        apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+        && rm -rf /var/lib/apt/lists/*;; \
+    esac
 RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir "/source[${EXTRAS}]"
 
 RUN useradd --create-home --uid 1000 vitforge

@@ -11,9 +11,10 @@ import torch
 
 from vitforge.bundle import Artifact, Bundle
 from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.cuda.lanes import batch_buckets
 from vitforge.engines.fused.gpu import runner
 from vitforge.engines.fused.gpu.launching import Launch
-from vitforge.engines.fused.gpu.tuning import batch_buckets, replaying
+from vitforge.engines.fused.gpu.tuning import replaying
 
 
 def profile(

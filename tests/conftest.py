@@ -1,10 +1,7 @@
 import os
 import shutil
-import sys
-from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -16,6 +13,7 @@ from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.fused.cpu.backend import FusedCpu
 from vitforge.engines.openvino.backend import OpenVino
 from vitforge.errors import UnavailableError
+from vitforge.worker import InProcess
 
 host.turn_off_telemetry()  # some tests import onnxruntime themselves
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -114,26 +112,18 @@ def deployed(deployed_original, tmp_path):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    """Puts the stand-in GPU and TensorRT in place of any real ones."""
+    """Puts the stand-in GPU and TensorRT in place of any real ones.
+
+    Engines stay in this process, where a test can reach them, unless it calls
+    `faults.use_real_processes`.
+    """
     if has_gpu():
         pytest.skip("there is a real GPU")
     pytest.importorskip("tensorrt_rtx")
     from tests.support import stand_in as fakes
 
-    driver = fakes.Driver()
-    trt = fakes.tensorrt(driver)
-    monkeypatch.setattr("vitforge.engines.cuda.driver.load_driver", lambda: driver)
-    monkeypatch.setattr(
-        "vitforge.engines.fused.gpu.runner.TorchGpu", partial(fakes.TorchGpu, driver)
-    )
-    monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setitem(
-        sys.modules, "tensorrt_rtx", fakes.tensorrt(driver, "tensorrt_rtx", "1.7.1")
-    )
-    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
-    return SimpleNamespace(
-        driver=driver, trt=trt, on_device=lambda *a, **k: fakes.OnDevice(driver, *a, **k)
-    )
+    monkeypatch.setattr("vitforge.pipeline.isolation.Worker", InProcess)
+    return fakes.install(monkeypatch)
 
 
 @pytest.fixture

@@ -33,6 +33,10 @@ class UnsupportedError(UnavailableError):
     """A backend is installed, but cannot take this model or this CPU."""
 
 
+class GpuSetupError(UnavailableError):
+    """A GPU and a backend for it are there, but the driver or a system tool does not suit."""
+
+
 class EngineError(VitforgeError):
     """A backend failed to build, load or run an engine."""
 

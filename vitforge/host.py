@@ -1,5 +1,6 @@
-"""What this machine's processor is, and which optional packages it has."""
+"""What this machine's processor and NVIDIA driver are, and which optional packages it has."""
 
+import ctypes
 import errno
 import importlib
 import json
@@ -27,6 +28,8 @@ NO_TELEMETRY = {
 }
 # `docker run --cpus` and Kubernetes' limits leave every core visible, and ration time on them.
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
+# Each of these has a twin for CUDA 12 drivers, whose name ends in -cu12.
+_CUDA_EXTRAS = ("gpu", "runtime-gpu", "tensorrt", "tensorrt-rtx")
 # The features that decide which kernels ONNX Runtime picks, and so an engine's results and speed.
 _KERNEL_FEATURES = (
     *("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx_vnni_int8", "amx_int8"),
@@ -60,6 +63,27 @@ def cpu_description() -> str:
     return f"{cpu_name()} ({cpu_kind()}), {core_count()} cores"
 
 
+def has_nvidia_gpu() -> bool:
+    """Whether Linux offers this process one, working or not. It needs no package or CUDA call."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return not is_hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+@cache
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The latest CUDA that the NVIDIA driver runs, as nvidia-smi shows it. None with no driver.
+
+    It goes without cuda-bindings, since it decides which of those to install.
+    """
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    if driver.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int())):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def turn_off_telemetry() -> None:
     """For this process and those that it starts."""
     os.environ.update(NO_TELEMETRY)
@@ -88,6 +112,8 @@ def require_local(path: Path) -> None:
 def install_extra(*extras: str) -> str:
     """vitforge is not on PyPI, so the line names the wheel or repository that this came from."""
     origin = _origin()
+    if (driver := driver_cuda_version()) and driver[0] == 12:
+        extras = tuple(f"{extra}-cu12" if extra in _CUDA_EXTRAS else extra for extra in extras)
     wanted = (f"vitforge[{extra}] @ {origin}" if origin else f".[{extra}]" for extra in extras)
     lines = " or ".join(f"`pip install {shlex.quote(each)}`" for each in wanted)
     return f"Run {lines}." if origin else f"In vitforge's source folder, run {lines}."

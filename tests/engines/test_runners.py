@@ -1,5 +1,6 @@
 """What every runner owes its callers. The `gpu` cases are the ones that show a GPU doing it."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,10 +9,13 @@ import pytest
 import vitforge
 from tests.support.miniatures import SIZE, relative_error, small_swin, torch_logits
 from vitforge import pipeline
+from vitforge.bundle import edit_bundle
 from vitforge.data.probes import make_probes
+from vitforge.engines.cuda.device_arrays import DeviceArray
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.table import BACKENDS, find_backend
 from vitforge.errors import EngineError, InputError, UnavailableError
+from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.precisions import PRECISIONS
 
 IMAGES = make_probes(SIZE, 37, seed=5)
@@ -164,3 +168,55 @@ class TestTensorRtLogic:
         scopes = [(timing.batch, timing.scope) for timing in timings]
         assert scopes == [(2, "with copies"), (2, "engine"), (12, "with copies")]
         assert {timing.machine for timing in timings} == {"Stand-in GPU"}
+
+    def test_device_array_goes_to_the_replica_on_its_gpu(self, classifier, stand_in, calibrated):
+        with vitforge.load(calibrated, device="cuda:0,1") as both:
+            for index in (1, 0):
+                on_device = stand_in.on_device(IMAGES[:4], gpu_index=index)
+                assert_right(both, both.logits(on_device), IMAGES[:4])
+            with pytest.raises(InputError, match="batch is on cuda:2"):
+                both.logits(stand_in.on_device(IMAGES[:4], gpu_index=2))
+
+    def test_device_array_reaches_an_engine_in_another_process(
+        self, classifier, stand_in, calibrated, monkeypatch
+    ):
+        from tests.support.faults import use_real_processes
+
+        use_real_processes(monkeypatch)
+        with edit_bundle(calibrated) as draft, EngineUnderTest(draft, classifier.engine) as subject:
+            logits = subject.run(DeviceArray.of(stand_in.on_device(IMAGES[:4])))["logits"]
+        assert_right(classifier, logits, IMAGES[:4])
+
+    def test_closing_after_a_fault_does_not_raise(self, classifier, stand_in):
+        stand_in.driver.is_poisoned = True
+        with pytest.raises(EngineError, match="ILLEGAL_ADDRESS"):
+            classifier.logits(IMAGES[:1])
+        stand_in.driver.refusals["cuCtxPushCurrent"] = "CUDA_ERROR_ILLEGAL_ADDRESS"
+        classifier.close()
+        assert stand_in.driver.calls[-1] == "cuDevicePrimaryCtxRelease"
+
+
+def test_self_check_replays_every_graph_of_every_lane(stand_in, calibrated, monkeypatch):
+    """Each graph in turn does nothing, which must fail the build."""
+    driver, engine = stand_in.driver, {"backend": "tensorrt", "precision": "fp32"}
+    usual, spoilt = type(driver)._cuGraphLaunch, None
+
+    def launch(self, graph, stream):
+        if list(self.graphs).index(graph) != spoilt:
+            usual(self, graph, stream)
+
+    monkeypatch.setattr(type(driver), "_cuGraphLaunch", launch)
+    assert not pipeline.build(
+        shutil.copytree(calibrated, calibrated.with_name("ok")), **engine
+    ).errors
+    assert len(driver.graphs) >= 2 * 5
+    for spoilt in range(len(driver.graphs)):
+        driver.graphs.clear()
+        assert pipeline.build(calibrated, **engine).errors, spoilt
+
+
+@pytest.mark.parametrize("size", [3, 5, 6, 9])
+def test_self_check_tries_each_bucket_and_sizes_between(stand_in, calibrated, size):
+    stand_in.trt.spoil = lambda logits: -logits if len(logits) == size else logits
+    (error,) = pipeline.build(calibrated, backend="tensorrt", precision="fp32").errors
+    assert f"at batch {size}" in error

@@ -8,14 +8,15 @@ graph needs a warmed-up execution context whose shape then stays.
 import contextlib
 import ctypes
 import itertools
+import sys
 import threading
 import time
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import tensorrt_rtx
-import torch
 from cuda.bindings import driver as real_driver
 
 from vitforge.engines.onnxruntime.runner import open_session
@@ -37,6 +38,8 @@ class Driver:
         self.owner, self.capability = PRIMARY_CONTEXT, (9, 0)
         self._handles, self._thread = itertools.count(1000), threading.local()
         self._signatures_checked = set()
+        # The GPU that holds an address, if not the first; and the error that a call always gives.
+        self.ordinals, self.refusals, self.is_poisoned = {}, {}, False
 
     def __getattr__(self, name):
         real = getattr(real_driver, name)
@@ -45,8 +48,12 @@ class Driver:
 
         def call(*arguments):
             self._check_signature(real, arguments)
+            if name in self.refusals:
+                return getattr(real_driver.CUresult, self.refusals[name]), None
             if not name.startswith(_NEEDS_NO_CONTEXT):
                 self.require_context()
+                if self.is_poisoned and name != "cuCtxPopCurrent":
+                    return real_driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS, None
             self.calls.append(name)
             return OK, getattr(type(self), f"_{name}", Driver._new_handle)(self, *arguments)
 
@@ -134,7 +141,7 @@ class Driver:
         return 1000 * (self.times[stop] - self.times[start])
 
     def _cuPointerGetAttribute(self, attribute, pointer):
-        return self.owner if attribute.name.endswith("CONTEXT") else 0
+        return self.owner if attribute.name.endswith("CONTEXT") else self.ordinals.get(pointer, 0)
 
 
 class Context:
@@ -218,14 +225,18 @@ def tensorrt(driver, name="tensorrt", version="10.8.0.43"):
 class TorchGpu:
     """The fused backend's view of the stand-in: kernels run in Triton's interpreter."""
 
-    device = torch.device("cpu")
-    current = torch.no_grad
-
     def __init__(self, driver, index, stream):
+        import torch  # not above: it would slow the start of each process that has no use for it
+
+        self.device, self.current, self._tensor = (
+            torch.device("cpu"),
+            torch.no_grad,
+            torch.from_numpy,
+        )
         self._driver, self._stream, self._clock = driver, stream, itertools.count(0, -1)
 
     def view(self, pointer, shape, dtype):
-        return torch.from_numpy(memory_at(pointer, shape, dtype))
+        return self._tensor(memory_at(pointer, shape, dtype))
 
     def capture(self, work):
         return lambda: self._driver.enqueue(self._stream, work)
@@ -241,8 +252,9 @@ class TorchGpu:
 class OnDevice:
     """`pixels` as a device array whose contents are still queued on its producer's stream."""
 
-    def __init__(self, driver, pixels, misalign=0):
+    def __init__(self, driver, pixels, misalign=0, gpu_index=0):
         self.pointer = driver._cuMemAlloc(pixels.nbytes + misalign) + misalign
+        driver.ordinals[self.pointer] = gpu_index
         stream = driver._cuStreamCreate(0)
         driver.enqueue(stream, lambda: np.copyto(memory_at(self.pointer, pixels.shape), pixels))
         self.__cuda_array_interface__ = {
@@ -252,3 +264,16 @@ class OnDevice:
             "stream": stream,
             "version": 3,
         }
+
+
+def install(patch, with_fused=True):
+    """Put the stand-in GPU and TensorRT in place of any real ones, in this process."""
+    driver = Driver()
+    trt = tensorrt(driver)
+    patch.setattr("vitforge.engines.cuda.driver.load_driver", lambda: driver)
+    if with_fused:
+        patch.setattr("vitforge.engines.fused.gpu.runner.TorchGpu", partial(TorchGpu, driver))
+    patch.setitem(sys.modules, "tensorrt", trt)
+    patch.setitem(sys.modules, "tensorrt_rtx", tensorrt(driver, "tensorrt_rtx", "1.7.1"))
+    patch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    return SimpleNamespace(driver=driver, trt=trt, on_device=partial(OnDevice, driver))

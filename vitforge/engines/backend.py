@@ -28,7 +28,8 @@ class Backend(Protocol):
     """One backend on one kind of device. Subclass it to inherit the default methods.
 
     Every command imports every backend's module, so import heavy packages (onnx, torch, the
-    backend's own library) inside the methods. CPU backends ignore `gpu_index`.
+    backend's own library) inside the methods. CPU backends ignore `gpu_index`. A GPU backend
+    is pickled, since `supports`, `build` and `open` are called in a process of their own.
     """
 
     name: str
@@ -45,7 +46,8 @@ class Backend(Protocol):
     def supports(self, bundle: Bundle) -> None:
         """Raise UnsupportedError, with the reason, if the backend cannot take this bundle's model.
 
-        A build then says so and goes on. It fails only if no backend that was asked for is left.
+        It is called before each `build`. A build then says so and goes on, and fails only if no
+        backend that was asked for is left.
         """
         return
 

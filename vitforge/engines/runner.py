@@ -1,6 +1,6 @@
 """The interface through which every engine, the reference and a remote server are run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -23,6 +23,17 @@ class Runner(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Laned(Protocol):
+    """A runner with several lanes, each with its own buffers and CUDA graphs."""
+
+    def run_on_each_lane(self, batches: Iterable[Pixels]) -> list[Outputs]:
+        """Run the next of `batches`, none above the largest batch, on each idle lane at once.
+
+        Every lane is idle unless another thread is using the runner.
+        """
 
 
 @runtime_checkable

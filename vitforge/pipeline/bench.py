@@ -9,7 +9,7 @@ from vitforge.bundle import Timing
 from vitforge.bundle.probes import probe_images
 from vitforge.engines.engine import machine_name
 from vitforge.engines.request import Request
-from vitforge.errors import InputError, WrongResultError
+from vitforge.errors import EngineError, InputError, WrongResultError
 from vitforge.options import BENCH_BATCHES, BENCH_SECONDS, MAX_BATCH_LIMIT
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
@@ -49,8 +49,9 @@ def bench(
     with editing(bundle, allow_read_only=True) as draft:
         for engine in require_engines(draft, Request(precision, backend, device)):
             with EngineUnderTest(draft, engine) as subject:
-                if not subject.find_fault():
-                    timings[engine.name] = time_engine(subject, batch, seconds)
+                found = [] if subject.find_fault() else time_engine(subject, batch, seconds)
+            if not subject.fault:
+                timings[engine.name] = found
     if not timings:
         raise WrongResultError(f"No engine passes its self-check. Run {draft.command('build')}.")
     return BenchResult(timings, draft.model.random_weights)
@@ -59,14 +60,18 @@ def bench(
 def time_engine(
     subject: EngineUnderTest, batch_sizes: Sequence[int], seconds: float
 ) -> list[Timing]:
+    """An engine that fails meanwhile has no timings, and `subject.fault` says why."""
     draft, engine = subject.draft, subject.engine
     timings = []
     for size in track(batch_sizes, f"Timing {engine.name}", len(batch_sizes)):
-        batch = probe_images(draft, size)
-        for scope, speed in time_runner(
-            subject.runner, batch, draft.model.max_batch, seconds
-        ).items():
-            where = (engine.artifact.sha256, engine.here, machine_name(engine.here))
-            timings.append(Timing(*where, batch=size, scope=scope, **asdict(speed)))
-            draft.record(timings[-1])
+        settings = (probe_images(draft, size), draft.model.max_batch, seconds)
+        try:
+            # The clock runs beside the engine, so no figure includes the trip between processes.
+            speeds = subject.apply(time_runner, *settings, seconds=3 * seconds)
+        except EngineError:
+            return []
+        where = (engine.artifact.sha256, engine.here, machine_name(engine.here))
+        timings += [Timing(*where, batch=size, scope=s, **asdict(speeds[s])) for s in speeds]
+    for timing in timings:
+        draft.record(timing)
     return timings

@@ -5,6 +5,8 @@ import logging
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vitforge import __version__
@@ -15,16 +17,25 @@ from vitforge.engines.engine import Engine
 from vitforge.engines.request import Request, survey
 from vitforge.engines.tensorrt import trtexec as trtexec_program
 from vitforge.engines.tensorrt.backend import TensorRt
-from vitforge.errors import EngineError, InputError, UnavailableError, UnsupportedError
+from vitforge.errors import (
+    EngineError,
+    GpuSetupError,
+    InputError,
+    UnavailableError,
+    UnsupportedError,
+)
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.fused_program import add_program
+from vitforge.pipeline.isolation import holder_for
 from vitforge.progress import track
 from vitforge.report.summary import Summary, summarise
 
 log = logging.getLogger(__name__)
 
 ENGINE_RECIPE = recipe_of("build", __version__)
+# TensorRT can compile a large model for many minutes without logging a line.
+QUIET_BUILD_SECONDS = 1200
 
 
 def build(
@@ -60,8 +71,9 @@ def build(
         _drop_superseded(draft, remade)
         for engine in remade:
             with EngineUnderTest(draft, engine) as subject:
-                if fault := subject.find_fault():
-                    errors.append(f"{engine.name}: {fault}")
+                subject.find_fault()
+            if subject.fault:
+                errors.append(f"{engine.name}: {subject.fault}")
     return summarise(draft, Request(device=device), errors)
 
 
@@ -97,7 +109,7 @@ def build_into(
     sources = [g for g in _graphs(draft, request) if not precisions or g.precision in precisions]
     jobs = [
         (backend, graph, target)
-        for backend, target in _build_targets(request, draft).items()
+        for backend, target in _build_targets(request).items()
         for graph in sources
         if graph.precision in backend.precisions
     ]
@@ -106,19 +118,49 @@ def build_into(
             "No backend on this machine builds that precision: on the CPU there are fp32 and "
             "int8 engines. Install tensorrt-rtx to build the others without a GPU."
         )
-    built, errors = [], []
+    built, errors, refusals = [], [], dict[Backend, str]()
     for backend, graph, target in track(jobs, "Building engines", len(jobs)):
         if reuse and (held := draft.reusable("engine", graph.precision, ENGINE_RECIPE, target)):
             built.append(held)
             continue
+        if backend in refusals:
+            continue
         try:
-            engine = backend.build(draft, graph, request.gpu_index)
+            with closing(holder_for(backend.device)) as holder:
+                holder.make(_ReadOnce, draft.path, draft.manifest)
+                job = (backend, graph, request.gpu_index)
+                engine = holder.apply(_build_engine, *job, seconds=QUIET_BUILD_SECONDS)
             built.append(_add_engine(draft, graph, target, engine))
+        except UnsupportedError as error:
+            refusals[backend] = str(error)
         except (EngineError, UnavailableError) as error:
             errors.append(f"{target.backend} {target.device} {graph.precision}: {error}")
+    if not built and not errors:
+        raise UnavailableError(" ".join(dict.fromkeys(refusals.values())))
+    for backend, refusal in refusals.items():
+        log.warning("No %s %s engine is built. %s", backend.name, backend.device, refusal)
     if not built:
         raise EngineError("\n".join(errors))
     return built, errors
+
+
+@dataclass
+class _ReadOnce(Bundle):
+    """A bundle for one build: `supports` and `build` both read the program, which is large."""
+
+    _read: dict[str, bytes] = field(default_factory=dict)
+
+    def read(self, artifact: Artifact) -> bytes:
+        if artifact.kind != "program":
+            return super().read(artifact)
+        if artifact.sha256 not in self._read:
+            self._read[artifact.sha256] = super().read(artifact)
+        return self._read[artifact.sha256]
+
+
+def _build_engine(bundle: Bundle, backend: Backend, graph: Artifact, gpu_index: int) -> BuiltEngine:
+    backend.supports(bundle)
+    return backend.build(bundle, graph, gpu_index)
 
 
 def _graphs(bundle: Bundle, request: Request) -> list[Artifact]:
@@ -133,20 +175,18 @@ def _trtexec_request(precision: str | None, backend: str | None, device: str | N
     return Request(precision, TensorRt.name, device)
 
 
-def _build_targets(request: Request, bundle: Bundle) -> dict[Backend, Target]:
-    """The backends that can build `bundle` here. Refusals are an error only if all refuse."""
+def _build_targets(request: Request) -> dict[Backend, Target]:
+    """The backends that can build here. Refusals are an error only if all refuse."""
     targets, refusals = {}, dict[Backend, UnavailableError]()
     for backend in request.backends():
         try:
-            target = backend.build_target(request.gpu_index)
-            backend.supports(bundle)
-            targets[backend] = target
+            targets[backend] = backend.build_target(request.gpu_index)
         except UnavailableError as error:
             refusals[backend] = error
     if not targets:
         raise UnavailableError(" ".join(dict.fromkeys(map(str, refusals.values()))))
     for backend, refusal in refusals.items():
-        if isinstance(refusal, UnsupportedError):
+        if isinstance(refusal, UnsupportedError | GpuSetupError):
             log.warning("No %s %s engine is built. %s", backend.name, backend.device, refusal)
     return targets
 

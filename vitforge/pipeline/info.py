@@ -21,6 +21,7 @@ def describe_machine(device: str | None = None) -> dict[str, Any]:
     return {
         "vitforge": __version__,
         "cpu": host.cpu_description(),
+        "driver_cuda": ".".join(map(str, host.driver_cuda_version() or ())) or None,
         "can_export": importlib.util.find_spec("torch") is not None,
         "can_build_without_gpu": importlib.util.find_spec("tensorrt_rtx") is not None,
         "backends": [

@@ -1,7 +1,8 @@
 """What a bundle holds, what is proven about each engine, and which one runs here."""
 
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vitforge.bundle import Artifact, Bundle, ParityReport, Target, Timing
@@ -11,7 +12,10 @@ from vitforge.engines.request import Request
 from vitforge.errors import UnavailableError
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
 from vitforge.runtime.selection import choose
+from vitforge.runtime.unused_gpu import find_unused_gpu
 from vitforge.verify.benchmark import WITH_COPIES
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Summary:
-    """`verdict` is the default engine's: `fail` if none is fit to run."""
+    """`verdict` is the default engine's: `fail` if none is fit to run.
+
+    After `deploy` it is also `fail` if a GPU that was meant to be used is not. `errors` says why.
+    """
 
     bundle: str
     model: str
@@ -90,6 +97,19 @@ def summarise(bundle: Bundle, request: Request, errors: Sequence[str] = ()) -> S
         verdict=verdict,
         errors=list(errors),
     )
+
+
+def summarise_deployment(bundle: Bundle, request: Request, errors: Sequence[str]) -> Summary:
+    """As `summarise`, but falling back to the CPU beside a GPU and its backend is no success."""
+    summary = summarise(bundle, request, errors)
+    if summary.default and choose(bundle, request)[0].here.device == "cuda":
+        return summary
+    if (unused := find_unused_gpu(bundle, request)) is None:
+        return summary
+    if not unused.has_backend:
+        log.warning("%s", unused.reason)
+        return summary
+    return replace(summary, verdict="fail", errors=[*errors, unused.reason])
 
 
 def _engine_rows(

@@ -1,9 +1,13 @@
 """One engine, open on one device, and whether that device still answers correctly."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 
+from vitforge import host
 from vitforge.bundle import Bundle
+from vitforge.engines.cuda.device_arrays import DeviceArray
+from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.request import Request
 from vitforge.engines.runner import Batch
 from vitforge.engines.streams import cpu_step
@@ -11,6 +15,7 @@ from vitforge.errors import DeviceLostError, EngineError
 from vitforge.outputs import Outputs, finite_rows
 from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
 from vitforge.runtime.selection import choose, open_engine
+from vitforge.runtime.unused_gpu import find_unused_gpu
 from vitforge.verify.self_check import read_probes
 
 log = logging.getLogger(__name__)
@@ -23,6 +28,10 @@ class Replica:
         self.engine, self.reason = choose(bundle, request)
         self.on_gpu = self.engine.here.device == "cuda"
         self.device = f"cuda:{self.engine.gpu_index}" if self.on_gpu else "cpu"
+        # Asking CUDA takes time, so only a machine that has a GPU is asked.
+        may_waste_gpu = not self.on_gpu and host.has_nvidia_gpu()
+        if may_waste_gpu and (unused := find_unused_gpu(bundle, request)):
+            log.warning("%s", unused.reason)
         self.step = bundle.model.max_batch if self.on_gpu else cpu_step(bundle.model)
         self.fault: str | None = None
         self.decoder: GpuDecoder | None = proven_decoder(bundle, self.engine)
@@ -62,3 +71,13 @@ class Replica:
     def _require_sound(self) -> None:
         if self.fault:
             raise DeviceLostError(self.fault)
+
+
+def replica_for(batch: Batch, replicas: Sequence[Replica]) -> Replica:
+    """The replica on the GPU that holds `batch`, or else one that will say why it cannot run it."""
+    if len(replicas) == 1 or not isinstance(batch, DeviceArray):
+        return replicas[0]
+    asked = next((replica for replica in replicas if not replica.fault), replicas[0])
+    with closing(Gpu(asked.engine.gpu_index)) as gpu, gpu.current():
+        index = gpu.index_holding(batch)
+    return next((replica for replica in replicas if replica.engine.gpu_index == index), asked)

@@ -8,7 +8,7 @@ from vitforge.engines.request import Request, survey
 from vitforge.engines.runner import Runner
 from vitforge.errors import UnavailableError, WrongResultError
 from vitforge.verify.benchmark import WITH_COPIES
-from vitforge.verify.self_check import LOAD_BATCHES, read_probes
+from vitforge.verify.self_check import LOAD_BATCHES, build_batches, read_probes
 
 
 def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
@@ -61,8 +61,10 @@ def open_engine(bundle: Bundle, engine: Engine) -> Runner:
     runner = engine.open(bundle)
     if bundle.manifest.has_passed_self_check(engine.artifact, engine.here):
         return runner
+    on_gpu = engine.here.device == "cuda"
+    sizes = build_batches(bundle.model.max_batch, "cuda") if on_gpu else LOAD_BATCHES
     try:
-        if fault := read_probes(bundle, engine.precision).find_fault(runner, LOAD_BATCHES):
+        if fault := read_probes(bundle, engine.precision).find_fault(runner, sizes):
             raise fault.error or WrongResultError(
                 f"The {engine.name} engine is wrong under {engine.here}: {fault.reason}. "
                 f"Rebuild it with {bundle.command('build')}."

@@ -13,7 +13,8 @@ import safetensors.numpy
 from vitforge.bundle import Bundle
 from vitforge.bundle.probes import probe_images
 from vitforge.data.preprocess import Pixels
-from vitforge.engines.runner import Runner
+from vitforge.engines.cuda.lanes import LANES, batch_buckets
+from vitforge.engines.runner import Laned, Runner
 from vitforge.errors import EngineError
 from vitforge.outputs import Values, flatten_outputs
 
@@ -42,20 +43,30 @@ class Probes:
     stride: int = 1
 
     def find_fault(self, runner: Runner, batch_sizes: Iterable[int]) -> Fault | None:
-        """What is wrong with `runner`, or None."""
+        """What is wrong with `runner`, or None. A GPU runner is tried on each of its lanes."""
         for size in batch_sizes:
-            # A large batch repeats the probes. Each repeat is shuffled afresh, or an engine that
-            # mixed up rows a whole repeat apart would pass.
-            random, count = np.random.default_rng(size), len(self.images)
-            rounds = [random.permutation(count) for _ in range(0, size, count)]
-            order = np.concatenate(rounds)[:size]
+            random = np.random.default_rng(size)
+            orders = [self._shuffled(size, random) for _ in range(LANES)]
             try:
-                outputs = runner.run(self.images[order])
+                if isinstance(runner, Laned):
+                    results = runner.run_on_each_lane(self.images[order] for order in orders)
+                else:
+                    results = [runner.run(self.images[orders[0]])]
             except EngineError as error:
                 return Fault(str(error), error)
-            if reason := self._judge(flatten_outputs(outputs)[:, :: self.stride], order.tolist()):
-                return Fault(f"at batch {size}, {reason}")
+            for lane, (outputs, order) in enumerate(zip(results, orders, strict=False), 1):
+                if reason := self._judge(flatten_outputs(outputs)[:, :: self.stride], order):
+                    where = f" on lane {lane}" if lane > 1 else ""
+                    return Fault(f"at batch {size}{where}, {reason}")
         return None
+
+    def _shuffled(self, size: int, random: np.random.Generator) -> list[int]:
+        # A large batch repeats the probes. Each repeat is shuffled afresh, or an engine that
+        # mixed up rows a whole repeat apart would pass.
+        count = len(self.images)
+        return np.concatenate([random.permutation(count) for _ in range(0, size, count)])[
+            :size
+        ].tolist()
 
     def _judge(self, logits: Values, order: list[int]) -> str | None:
         if logits.shape != self.expected[order].shape:
@@ -92,12 +103,15 @@ def serving_batches(largest: int) -> list[int]:
     return sorted({min(size, largest) for size in (*LOAD_BATCHES, largest)})
 
 
-def build_batches(max_batch: int) -> list[int]:
+def build_batches(max_batch: int, device: str) -> list[int]:
     """The batch sizes to check on a new engine.
 
-    TensorRT's runner replays a CUDA graph for the other sizes, so 3 tests its path without one.
+    On a GPU each bucket has kernels and a CUDA graph of its own. The two sizes between buckets
+    try the paths that pad a batch, or that run it with no graph.
     """
-    return sorted({*LOAD_BATCHES, 3, max_batch})
+    if device != "cuda":
+        return sorted({*LOAD_BATCHES, 3, max_batch})
+    return sorted({*batch_buckets(max_batch), min(5, max_batch), max(max_batch - 1, 1)})
 
 
 def read_probes(bundle: Bundle, precision: str) -> Probes:

@@ -7,7 +7,7 @@ Everything lives in the device's primary context, which TensorRT, torch, CuPy an
 import ctypes
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from vitforge import host
 from vitforge.engines.cuda.device_arrays import DeviceArray
-from vitforge.errors import EngineError, InputError, UnavailableError
+from vitforge.errors import EngineError, GpuSetupError, InputError, UnavailableError
 
 
 def load_driver() -> Any:
@@ -31,7 +31,7 @@ class Gpu:
             self._call("cuInit", 0)
             self._device = self._call("cuDeviceGet", index)
         except (EngineError, RuntimeError, OSError) as error:  # the last two: no driver library
-            raise UnavailableError(
+            raise (GpuSetupError if host.has_nvidia_gpu() else UnavailableError)(
                 f"cuda:{index} cannot be used ({str(error).splitlines()[0]}). "
                 "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu."
             ) from error
@@ -64,7 +64,8 @@ class Gpu:
 
     def close(self) -> None:
         if self._context is not None:
-            with self.current():
+            # A context that has faulted may refuse to become current, and frees nothing anyway.
+            with suppress(EngineError), self.current():
                 self._owned.close()
             self._driver.cuDevicePrimaryCtxRelease(self._device)
             self._context = None
@@ -98,19 +99,32 @@ class Gpu:
     def synchronise(self, stream: int) -> None:
         self._call("cuStreamSynchronize", stream)
 
+    def to_host(self, array: DeviceArray) -> NDArray[Any]:
+        self.await_array(array)
+        self.download(copy := np.empty(array.shape, array.dtype), array.pointer, array.stream)
+        self.synchronise(array.stream)
+        return copy
+
+    def to_device(self, array: NDArray[Any]) -> DeviceArray:
+        """A copy of a contiguous array, which lasts until `close`."""
+        pointer, stream = self.allocate(array.nbytes), self.stream()
+        self.upload(pointer, array, stream)
+        return DeviceArray(pointer, array.shape, array.dtype, stream, owner=array)
+
+    def index_holding(self, array: DeviceArray) -> int:
+        """The number of the GPU, this or another, whose memory `array` is in."""
+        ordinal = self._driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(self._call("cuPointerGetAttribute", ordinal, array.pointer))
+
     def await_array(self, array: DeviceArray) -> None:
         """Check that `array` is addressable here, and wait for the work that fills it."""
-        attribute = self._driver.CUpointer_attribute
-        index = self._call(
-            "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, array.pointer
-        )
-        if index != self.index:
+        if (index := self.index_holding(array)) != self.index:
             raise InputError(
                 f"The batch is on cuda:{index} and the engine on cuda:{self.index}. "
                 f"Move the batch, or load the bundle with device='cuda:{index}'."
             )
         status, context = self._driver.cuPointerGetAttribute(
-            attribute.CU_POINTER_ATTRIBUTE_CONTEXT, array.pointer
+            self._driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, array.pointer
         )
         # Memory from a pool belongs to no context.
         if not int(status) and int(context) not in (0, int(self._context)):

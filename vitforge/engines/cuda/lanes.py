@@ -6,7 +6,7 @@ it at a time. There are two, so that one lane's copies overlap the other's compu
 
 import queue
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,15 @@ from vitforge.outputs import Outputs, empty_outputs, take_rows
 
 LANES = 2
 ALIGNMENT = 256  # TensorRT's requirement of a tensor's address
+
+
+def batch_buckets(max_batch: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, ...: the sizes that an executor may keep a CUDA graph for.
+
+    The next bucket up from any batch is at most half as large again.
+    """
+    sizes = {size << power for size in (1, 3) for power in range(max_batch.bit_length())}
+    return sorted({size for size in sizes if size < max_batch} | {max_batch})
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,16 @@ class LaneRunner:
                 lane.finish(destination)
         return outputs
 
+    def run_on_each_lane(self, batches: Iterable[Pixels]) -> list[Outputs]:
+        with self._borrowed(wanted=LANES) as lanes:
+            results = []
+            for lane, batch in zip(lanes, batches, strict=False):
+                lane.start(batch)
+                results.append(empty_outputs(self._model.output_shapes, len(batch)))
+            for lane, destination in zip(lanes, results, strict=False):
+                lane.finish(destination)
+        return results
+
     @contextmanager
     def engine_timer(self, batch: Pixels) -> Iterator[Callable[[], float]]:
         with self._borrowed(wanted=1) as (lane,):
@@ -134,7 +153,8 @@ class LaneRunner:
     def close(self) -> None:
         lanes = [self._idle.get() for _ in self._lanes]  # waits for the calls in flight
         self._lanes = []
-        with self._gpu.current():
+        # After a fault on the device these calls fail too, and would hide the error that matters.
+        with suppress(EngineError), self._gpu.current():
             for lane in lanes:
                 lane.executor.close()
         self._gpu.close()

@@ -6,6 +6,7 @@ from vitforge import host
 from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.engines.backend import BuiltEngine, PortableBackend
 from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.cuda.requirements import require_driver_for
 from vitforge.engines.onnx_source import read_graph
 from vitforge.engines.onnxruntime.runner import CudaRunner, load_onnxruntime, open_on_cpu
 from vitforge.engines.runner import Runner
@@ -42,6 +43,7 @@ class OnnxRuntimeCuda(PortableBackend):
 
     def probe(self, gpu_index: int = 0) -> Target:
         gpu = Gpu(gpu_index)
+        require_driver_for("onnxruntime-gpu", "gpu", "runtime-gpu")
         return Target(self.name, self.device, gpu.name, load_onnxruntime("cuda").__version__)
 
     def build(self, bundle: Bundle, graph: Artifact, gpu_index: int = 0) -> BuiltEngine:

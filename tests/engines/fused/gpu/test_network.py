@@ -16,8 +16,9 @@ from vitforge.calibration.quantised import serialise_layers
 from vitforge.calibration.scales import Calibration
 from vitforge.data.probes import make_probes
 from vitforge.engines.fused.gpu.network import load_network
+from vitforge.engines.fused.gpu.tuning import agreeing_tilings
 from vitforge.engines.fused.quantising import with_quantised_layers
-from vitforge.errors import EngineError
+from vitforge.errors import UnsupportedError
 from vitforge.export.program import write_program
 from vitforge.models.pixels import folded
 
@@ -82,7 +83,25 @@ def test_narrow_swin_block_is_two_kernels(device):
 
 
 def test_unsupported_shape_is_an_error(device):
-    with pytest.raises(EngineError, match="not 640"):
+    with pytest.raises(UnsupportedError, match="not 640"):
         error_of(
             small_epvt(widths=(16, 640), depths=(1, 1), heads=(1, 10), expansions=(1, 1)), device
         )
+
+
+@pytest.mark.parametrize(("family", "precision"), [("swin", "int8"), ("epvt", "fp8")])
+def test_tuning_finds_that_every_tiling_agrees(family, precision, device, caplog):
+    """Its tolerances must not cost a sound tiling. On a GPU, this finds those that miscompile."""
+    if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    if family == "swin":
+        model = small_swin((32, 32), width=160, depths=(1, 1), heads=(5, 10))
+    else:
+        model = small_epvt((32, 32), widths=(16, 256), depths=(1, 1), expansions=(2, 2))
+    calibration = Calibration(
+        folded(model, MEAN, STD), model.head_name, make_probes((32, 32), 4, 1)
+    )
+    _, launches = error_of(model, device, calibration.scales(precision, 1.0).layers, precision)
+    for launch in {(x.name, *(y.dtype for y in x.outputs)): x for x in launches}.values():
+        assert len(agreeing_tilings(launch)) > 1
+    assert "is wrong" not in caplog.text

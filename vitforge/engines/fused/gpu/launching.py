@@ -19,6 +19,7 @@ class Launch:
 
     The first of `tilings` fits every supported GPU. Where `library` does the same job through
     torch, LIBRARY may be among them. `size` is what the batch scales: rows, or images.
+    `outputs` are the arguments that it writes, each of them whole.
     """
 
     kernel: Any
@@ -27,6 +28,7 @@ class Launch:
     size: int
     programs: Callable[[Tiling], int]
     tilings: list[Tiling]
+    outputs: tuple[Tensor, ...]
     flops: int = 0
     library: Callable[[], object] | None = None
 
@@ -53,6 +55,10 @@ class Launch:
             self.library()
         else:
             self.kernel[(self.programs(tiling),)](*self.arguments, **self.constants, **tiling)
+
+    def compile(self, tiling: Tiling) -> None:
+        if tiling != LIBRARY:
+            self.kernel.run(*self.arguments, grid=(1,), warmup=True, **self.constants, **tiling)
 
 
 Launcher = Callable[[Launch], None]

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from vitforge import host
 from vitforge.errors import EngineError
 
 # A launch is timed as this many in one CUDA graph, as it will run, with no Python between them.
@@ -20,8 +21,14 @@ class TorchGpu:
 
     def __init__(self, index: int, stream: int) -> None:
         if not torch.cuda.is_available():
+            reason = (
+                f"it is built for CUDA {torch.version.cuda}, and finds no GPU or driver for that"
+                if torch.version.cuda
+                else "it is a CPU build. Uninstall it"
+            )
             raise EngineError(
-                f"torch {torch.__version__} cannot use the GPU. Install a CUDA build."
+                f"torch {torch.__version__} cannot use the GPU: {reason}. "
+                + host.install_extra("gpu")
             )
         self.device = torch.device("cuda", index)
         self._stream = torch.cuda.ExternalStream(stream, self.device)

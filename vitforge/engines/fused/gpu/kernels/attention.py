@@ -176,6 +176,7 @@ def _attend(
             len(out),
             lambda tiling: len(out) * count * triton.cdiv(asking, tiling["BLOCK_M"]) * heads,
             choices,
+            outputs=(out,),
             flops=4 * len(out) * count * asking * answering * width,
         )
     )

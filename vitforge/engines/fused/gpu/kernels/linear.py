@@ -109,6 +109,7 @@ def linear(
             count,
             lambda t: triton.cdiv(count, t["BLOCK_M"]) * triton.cdiv(outputs, t["BLOCK_N"]),
             [*ours, LIBRARY] if x.scales is None else ours,
+            outputs=(out,),
             flops=2 * count * inputs * outputs,
             library=library,
         )

@@ -75,6 +75,7 @@ def add_normed_branches(
             count,
             lambda tiling: triton.cdiv(count, tiling["BLOCK_M"]),
             tilings("M", *blocks),
+            outputs=(out,),
         )
     )
     return out
@@ -130,6 +131,7 @@ def convolve_and_project(
             count,
             lambda tiling: triton.cdiv(count, tiling["BLOCK_M"]),
             tilings("MK", (32, 32, wide, 1), (64, 64, wide, 1), (64, 32, wide, 2), (16, 64, 4, 1)),
+            outputs=(out,),
             flops=2 * hidden.numel() * outputs,
         )
     )

@@ -66,6 +66,7 @@ def mlp(launch: Launcher, x: Tensor, up: Weights, down: Weights, eps: float) -> 
             count,
             lambda tiling: triton.cdiv(count, tiling["BLOCK_M"]),
             tilings("MH", (64, 32, 4, 2), (64, 64, 4, 3), (128, 64, 8, 2), (16, 64, 4, 2)),
+            outputs=(out,),
             flops=16 * count * width * width,
         )
     )

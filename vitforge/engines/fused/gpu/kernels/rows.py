@@ -114,6 +114,7 @@ def transform_rows(
             count,
             lambda tiling: triton.cdiv(count, tiling["BLOCK_M"]),
             tilings("M", *blocks),
+            outputs=tuple(each for each in (out, scales, summed) if each is not None),
         )
     )
     return Rows(out, scales, summed)

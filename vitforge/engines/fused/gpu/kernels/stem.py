@@ -116,6 +116,7 @@ def embed(launch: Launcher, images: Tensor, stem: Stem, extra: tuple[int, int] =
             count,
             lambda tiling: triton.cdiv(count, tiling["BLOCK_M"]),
             tilings("MK", (32, TAP_BLOCK, 4, 1), (64, TAP_BLOCK, 4, 1), (128, 16, 8, 1)),
+            outputs=(out,),
             flops=6 * out.numel() * stem.side**2,
         )
     )

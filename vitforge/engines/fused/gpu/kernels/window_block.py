@@ -103,6 +103,7 @@ def window_block(
             batch,
             lambda _: batch * count,
             tilings("", (4, 1), (4, 2), (8, 2)),
+            outputs=(out,),
             flops=4 * batch * width * (2 * length * width + count * area * area),
         )
     )

@@ -3,6 +3,7 @@
 Imports are local: a part whose backend is missing should say so without first loading torch.
 """
 
+import importlib.util
 import subprocess
 import sys
 from argparse import Namespace
@@ -16,13 +17,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vitforge import pipeline
+from vitforge import host, pipeline
 from vitforge.bundle import Bundle, open_bundle
 from vitforge.bundle.probes import probe_images
 from vitforge.data.folders import find_images
 from vitforge.data.probes import make_probes
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.table import BACKENDS, find_backend
+from vitforge.errors import UnavailableError
 from vitforge.names import OUTPUT
 from vitforge.pipeline.info import describe_machine
 from vitforge.precisions import CALIBRATED
@@ -32,49 +34,71 @@ from vitforge.verify.self_check import read_probes, row_errors
 
 Result = dict[str, Any]
 TENSORRT_BACKENDS = ("tensorrt", "tensorrt-rtx")
-# Not all of tests/: the others import packages that a GPU machine need not have.
-TEST_PATHS = ("tests/engines", "tests/runtime", "tests/test_examples.py")
+# Only these files are collected: others import packages that a GPU machine need not have.
+RUNNER_TESTS = (
+    *("tests/engines/test_runners.py", "tests/runtime/test_selection.py"),
+    *("tests/runtime/test_gpu_decoding.py", "tests/test_examples.py"),
+)
 TEST_PARTS = {
-    "kernels": ["-m", "kernels", "-k", "not test_network"],
-    "networks": ["-m", "kernels", "-k", "test_network"],
-    "fused": ["-m", "gpu", "-k", "fused"],
-    "runners": ["-m", "gpu", "-k", "not fused"],
+    "networks": ["tests/engines/fused/gpu/test_network.py", "-m", "kernels"],
+    "fused": [RUNNER_TESTS[0], "-m", "gpu", "-k", "fused"],
+    "runners": [*RUNNER_TESTS, "-m", "gpu", "-k", "not fused"],
+    "kernels": ["tests/engines/fused/gpu/test_kernels.py", "-m", "kernels"],
 }
+# Each holds a CUDA context of its own.
+MAX_TEST_PROCESSES = 8
+
+Parts = dict[str, Callable[[], Result]]
 
 
-def parts(options: Namespace) -> dict[str, Callable[[], Result]]:
-    """By name, the most telling first."""
-    found = {"machine": describe_machine}
+def parts(options: Namespace) -> Parts:
+    """By name, the most telling first: time may run out at any point."""
+    first, *others = (ModelParts(name, options) for name in options.model or ["swin_tiny"])
+    found = {"machine": describe_machine} | parts_of(first)
     for name, selection in TEST_PARTS.items():
         found[f"tests/{name}"] = partial(run_tests, options.device, selection)
-    for name in options.model or ["swin_tiny"]:
-        model = ModelParts(name, options)
-        for entry in BACKENDS:
-            for precision in entry.precisions if entry.device == options.device else ():
-                found[f"{name}/vitforge/{entry.name}/{precision}"] = partial(
-                    model.ours, entry.name, precision
-                )
-        found[f"{name}/torch/eager"] = partial(model.in_torch, model.batches, compiled=False)
-        for batch in model.batches:
-            found[f"{name}/torch/compiled/{batch}"] = partial(
-                model.in_torch, [batch], compiled=True
-            )
-        for backend in TENSORRT_BACKENDS:
-            found[f"{name}/stock-export/{backend}"] = partial(model.stock_export, backend)
-            if name.startswith("swin"):
-                found[f"{name}/windows-in-batch/{backend}"] = partial(model.other_layout, backend)
-        for decoder in ("pillow", "nvjpeg"):
-            found[f"{name}/jpeg-to-label/{decoder}"] = partial(model.jpeg_to_label, decoder)
-        found[f"{name}/kernel-table"] = model.kernel_table
+    for model in others:
+        found |= parts_of(model)
     return found
 
 
+def parts_of(model: "ModelParts") -> Parts:
+    """The fused kernels in FP16, torch, TensorRT in FP16, and then the rest."""
+    engines = {
+        f"vitforge/{entry.name}/{precision}": partial(model.ours, entry.name, precision)
+        for entry in BACKENDS
+        if entry.device == model.device
+        for precision in entry.precisions
+    }
+    headline = "vitforge/fused/fp16" if model.device == "cuda" else "vitforge/onnxruntime/fp32"
+    found = {headline: engines[headline]}
+    found["torch/eager"] = partial(model.in_torch, model.batches, compiled=False)
+    for batch in sorted(model.batches, reverse=True):
+        found[f"torch/compiled/{batch}"] = partial(model.in_torch, [batch], compiled=True)
+    for backend in TENSORRT_BACKENDS:
+        if (name := f"vitforge/{backend}/fp16") in engines:
+            found[name] = engines[name]
+        found[f"stock-export/{backend}"] = partial(model.stock_export, backend)
+    found["kernel-table"] = model.kernel_table
+    found |= engines
+    for backend in TENSORRT_BACKENDS if model.name.startswith("swin") else ():
+        found[f"windows-in-batch/{backend}"] = partial(model.other_layout, backend)
+    for decoder in ("pillow", "nvjpeg"):
+        found[f"jpeg-to-label/{decoder}"] = partial(model.jpeg_to_label, decoder)
+    return {f"{model.name}/{name}": part for name, part in found.items()}
+
+
 def run_tests(device: str, selection: list[str]) -> Result:
+    """pytest writes to the part's log as it goes, a line for each test."""
     if device == "cuda":
         Gpu(0)  # with no GPU the tests would all skip, which must not read as a pass
-    command = [sys.executable, "-m", "pytest", *TEST_PATHS, *selection, "-q", "--tb=short"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    return {"status": "failed" if run.returncode else "done", "log": run.stdout[-6000:]}
+    elif "gpu" in selection:
+        raise UnavailableError("These tests need a GPU.")
+    command = [sys.executable, "-m", "pytest", *selection, "-v", "--tb=short"]
+    if importlib.util.find_spec("xdist"):  # most of the time goes in compiling kernels
+        command += ["-n", str(min(host.core_count(), MAX_TEST_PROCESSES))]
+    status = subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+    return {"status": "failed", "why": f"pytest exited with {status}"} if status else {}
 
 
 class ModelParts:

@@ -113,10 +113,14 @@ def install_extra(*extras: str) -> str:
     """vitforge is not on PyPI, so the line names the wheel or repository that this came from."""
     origin = _origin()
     if (driver := driver_cuda_version()) and driver[0] == 12:
-        extras = tuple(f"{extra}-cu12" if extra in _CUDA_EXTRAS else extra for extra in extras)
+        extras = tuple(",".join(map(_for_cuda_12, each.split(","))) for each in extras)
     wanted = (f"vitforge[{extra}] @ {origin}" if origin else f".[{extra}]" for extra in extras)
     lines = " or ".join(f"`pip install {shlex.quote(each)}`" for each in wanted)
     return f"Run {lines}." if origin else f"In vitforge's source folder, run {lines}."
+
+
+def _for_cuda_12(extra: str) -> str:
+    return f"{extra}-cu12" if extra in _CUDA_EXTRAS else extra
 
 
 @cache

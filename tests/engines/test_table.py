@@ -55,3 +55,9 @@ def test_refusal_is_an_error_only_if_the_backend_was_named(other, calibrated):
     assert backends_in(calibrated) == {"onnxruntime"}
     with pytest.raises(UnavailableError, match="no such model"):
         pipeline.build(calibrated, backend="other")
+
+
+def test_precision_that_the_device_lacks_is_left_out(other, calibrated):
+    other.precisions_on = lambda gpu_index: ()
+    assert not pipeline.build(calibrated).errors
+    assert backends_in(calibrated) == {"onnxruntime"}

@@ -43,6 +43,10 @@ class Backend(Protocol):
         Raises UnavailableError, with the remedy, if the backend cannot run on this machine.
         """
 
+    def precisions_on(self, gpu_index: int = 0) -> tuple[str, ...]:
+        """Those of `precisions` that it can build for this machine's GPU."""
+        return self.precisions
+
     def supports(self, bundle: Bundle) -> None:
         """Raise UnsupportedError, with the reason, if the backend cannot take this bundle's model.
 

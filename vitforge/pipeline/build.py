@@ -111,7 +111,7 @@ def build_into(
         (backend, graph, target)
         for backend, target in _build_targets(request).items()
         for graph in sources
-        if graph.precision in backend.precisions
+        if graph.precision in backend.precisions_on(request.gpu_index)
     ]
     if not jobs:
         raise UnavailableError(

@@ -132,9 +132,7 @@ class TestUnusedGpu:
 
     @pytest.mark.parametrize("name", [each.name for each in BACKENDS if each.device == "cuda"])
     def test_every_backend_checks_the_driver(self, cuda_12_driver, name):
-        with pytest.raises(
-            GpuSetupError, match=r"CUDA 13.*12\.4.*\[gpu-cu12(,.*-cu12)?\]"
-        ):
+        with pytest.raises(GpuSetupError, match=r"CUDA 13.*12\.4.*\[gpu-cu12(,.*-cu12)?\]"):
             find_backend(name, "cuda").probe()
 
     def test_missing_c_compiler_is_named(self, only, deploy, monkeypatch):

@@ -26,7 +26,7 @@ from vitforge.pipeline.export import export_into, resolve_source
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import CLASSES, setting
 from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMULATED
-from vitforge.report.summary import Summary, summarise
+from vitforge.report.summary import Summary, summarise_deployment
 from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
 from vitforge.runtime.selection import choose, require_engines
 
@@ -116,7 +116,7 @@ def deploy(
             _check_and_time_engines(draft, request, wanted, evaluation)
             if gpu_decode is not None:
                 _switch_gpu_decoding(draft, request, evaluation, gpu_decode)
-    return summarise(draft, request, errors)
+    return summarise_deployment(draft, request, errors)
 
 
 def _is_bundle(model: "ModelInput", bundle: str | Path | None, options: dict[str, Any]) -> bool:

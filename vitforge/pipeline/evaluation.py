@@ -15,6 +15,7 @@ from vitforge.data.loading import DistinctImages, LoadedImage
 from vitforge.engines.onnxruntime import simulation
 from vitforge.engines.onnxruntime.backend import OnnxRuntimeCpu
 from vitforge.engines.runner import Batch, Runner
+from vitforge.errors import EngineError
 from vitforge.pipeline.calibrate import calibration_fingerprints
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.precisions import PRECISIONS
@@ -52,9 +53,14 @@ class Evaluation:
         engine = subject.engine
         if fault := subject.find_fault():
             return self._self_check_failure(engine.artifact, engine.here, fault)
-        return self._known(engine.artifact, engine.here) or self._judge(
-            engine.artifact, engine.here, subject.runner, engine.name
-        )
+        try:
+            return self._known(engine.artifact, engine.here) or self._judge(
+                engine.artifact, engine.here, subject.runner, engine.name
+            )
+        except EngineError:
+            if not subject.fault:  # the error is the reference's
+                raise
+            return self._self_check_failure(engine.artifact, engine.here, subject.fault)
 
     def check_gpu_decoding(self, subject: EngineUnderTest) -> ParityReport:
         """Compare the engine on nvJPEG's pixels with the reference on Pillow's, by the same gate.

@@ -24,7 +24,7 @@ from vitforge.errors import BundleError, EngineError, ImageError, InputError, Wr
 from vitforge.names import OUTPUT
 from vitforge.options import TOP_K
 from vitforge.outputs import Outputs, Values, empty_outputs, finite_rows, join_batches
-from vitforge.runtime.replica import Replica
+from vitforge.runtime.replica import Replica, replica_for
 from vitforge.runtime.scheduler import Scheduler, Source
 from vitforge.tasks.results import Prediction
 from vitforge.tasks.table import task_of
@@ -143,7 +143,7 @@ class Classifier:
         if not len(images):
             return empty_outputs(self.model.output_shapes, 0)
         if len(self.replicas) == 1 or isinstance(images, DeviceArray):
-            return self.replicas[0].run(images)
+            return replica_for(images, self.replicas).run(images)
         with closing(Scheduler(self.model, self.replicas)) as scheduler:
             return join_batches(job.result() for job in scheduler.submit_tensor(images))
 

@@ -6,6 +6,7 @@ from typing import Any
 from vitforge.bundle import Artifact, Bundle, Target
 from vitforge.engines.backend import Backend, BuiltEngine
 from vitforge.engines.cuda.driver import Gpu
+from vitforge.engines.cuda.requirements import require_driver_for
 from vitforge.engines.onnx_source import read_graph
 from vitforge.engines.runner import Runner
 from vitforge.engines.tensorrt.build import build_plan, stored_timing_cache
@@ -24,7 +25,9 @@ class TensorRt(Backend):
         return load_tensorrt()
 
     def probe(self, gpu_index: int = 0) -> Target:
-        return Target(self.name, self.device, Gpu(gpu_index).name, version_of(self.library()))
+        gpu = Gpu(gpu_index)
+        require_driver_for(self.name, f"gpu,{self.name}")
+        return Target(self.name, self.device, gpu.name, version_of(self.library()))
 
     def build(self, bundle: Bundle, graph: Artifact, gpu_index: int = 0) -> BuiltEngine:
         data = read_graph(bundle, graph)

@@ -58,6 +58,10 @@ class Classifier:
         """uint8 [H, W, 3], resized and cropped as the model expects."""
         return self.model.preprocess(image)
 
+    def outputs(self, batch: Any) -> Outputs:
+        """Every output of the model by name, for a batch such as `logits` takes."""
+        return self._run(batch)
+
     def logits(self, batch: Any) -> Values:
         """uint8 [N, H, W, 3] -> float32 [N, classes].
 

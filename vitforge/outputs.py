@@ -1,5 +1,6 @@
 """A model's outputs for a batch of images, by name."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,19 @@ from numpy.typing import NDArray
 Values = NDArray[np.float32]
 # Each output in its own shape, with the batch first, and in the order of ModelSpec.output_shapes.
 Outputs = dict[str, Values]
+
+# The most that one batch's outputs may take. One image of UperNet's logits takes 150 MiB.
+BATCH_OUTPUT_BYTES = 256 << 20
+
+
+def value_count(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """How many values one image's outputs have."""
+    return sum(map(math.prod, shapes.values()))
+
+
+def batch_limit(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """The most images whose outputs fit BATCH_OUTPUT_BYTES, and at least one."""
+    return max(1, BATCH_OUTPUT_BYTES // (4 * value_count(shapes)))
 
 
 def batch_size(outputs: Outputs) -> int:
@@ -38,5 +52,10 @@ def flatten_outputs(outputs: Outputs) -> Values:
 
 def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
     """For each image, whether all its values are finite."""
-    each = [np.isfinite(values).all(tuple(range(1, values.ndim))) for values in outputs.values()]
+    # A NaN or an infinity shows in the extremes, and finding those needs no array of flags.
+    each = [
+        np.isfinite(extreme(tuple(range(1, values.ndim))))
+        for values in outputs.values()
+        for extreme in (values.min, values.max)
+    ]
     return np.logical_and.reduce(each)

@@ -8,7 +8,8 @@ class Gate:
     """The limits that an engine must stay within to pass parity, as fractions.
 
     `images` is the fewest distinct images that can give a pass. Two logits whose relative gap is
-    under `rounding` count as tied.
+    under `rounding` count as tied. `top1_drop` also limits the drop in mAP and in mIoU.
+    `spread_error` limits a regression's error, as a share of how much its values vary.
     """
 
     logit_error: float
@@ -16,6 +17,12 @@ class Gate:
     top1_drop: float
     images: int
     rounding: float
+    spread_error: float
+
+    @property
+    def tie_margin(self) -> float:
+        """A decision or a pixel is tied if the reference settles it by less than this."""
+        return self.logit_error / 10
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,12 @@ class Precision:
     is_simulated: bool = True
 
 
-FP32 = Precision("fp32", Gate(1e-4, 0.001, 0.001, 32, rounding=2.0**-23), 2e-4, is_simulated=False)
-FP16 = Precision("fp16", Gate(0.01, 0.005, 0.002, 32, rounding=2.0**-10), 0.03)
-_EIGHT_BIT_GATE = Gate(0.10, 0.02, 0.005, 200, rounding=0.0)
+_FP32_GATE = Gate(1e-4, 0.001, 0.001, 32, rounding=2.0**-23, spread_error=0.001)
+_FP16_GATE = Gate(0.01, 0.005, 0.002, 32, rounding=2.0**-10, spread_error=0.025)
+_EIGHT_BIT_GATE = Gate(0.10, 0.02, 0.005, 200, rounding=0.0, spread_error=0.10)
+
+FP32 = Precision("fp32", _FP32_GATE, 2e-4, is_simulated=False)
+FP16 = Precision("fp16", _FP16_GATE, 0.03)
 INT8 = Precision("int8", _EIGHT_BIT_GATE, 0.1, is_calibrated=True)
 # FP8 runs only on Ada, Hopper and later GPUs, so it is made on request.
 FP8 = Precision("fp8", _EIGHT_BIT_GATE, 0.1, is_calibrated=True, is_default=False)

@@ -20,7 +20,7 @@ from vitforge import pipeline
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError
 from vitforge.precisions import FP16
-from vitforge.tasks.features import Features
+from vitforge.tasks.tensors import Pyramid
 from vitforge.verify.gate import Comparison
 
 SMALL = {"embed_dim": 16, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 4, 8), "img_size": (232, 264)}
@@ -62,8 +62,8 @@ def test_headless_model_gives_its_embedding_but_no_logits(tmp_path, name):
     pipeline.export(model, tmp_path / "b", output="embedding", size=(232, 264))
     classifier = vitforge.load(tmp_path / "b")
     assert relative_error(classifier.features(pixels), torch_logits(model, pixels)) < 1e-5
-    with pytest.raises(InputError, match="features"):
-        classifier.predict([pixels[0]])
+    seen = classifier.features(classifier.preprocess(pixels[0])[None])
+    assert relative_error(classifier.predict([pixels[0]])[0].values, seen[0]) < 1e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -87,7 +87,7 @@ def test_pyramid_goes_through_every_stage(no_gpu, tmp_path, family, images, cali
 
 
 def test_small_map_cannot_hide_behind_a_large_one():
-    comparison = Comparison(Features().metrics(None, FP16.gate))
+    comparison = Comparison(Pyramid().metrics(None, FP16.gate))
     large = {"stride4": np.float32([[1000]])}
     comparison.add(
         [None], large | {"stride8": np.float32([[2]])}, large | {"stride8": np.float32([[1]])}

@@ -1,14 +1,20 @@
 import os
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import vitforge
 from tests.support.miniatures import AWKWARD_NAMES, small_swin
 from vitforge import pipeline
+from vitforge.bundle import open_bundle
 from vitforge.cli import main
 from vitforge.errors import InputError
+from vitforge.report.flips import flips_page
+from vitforge.report.overview import _timings
+from vitforge.report.wording import layer_shares
+from vitforge.tasks.results import Flip, Score
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 
@@ -92,3 +98,45 @@ def test_pages_overwrite_only_pages_and_flips_stay_out_of_the_bundle(deployed, i
     assert main(["report", str(deployed), "-o", str(mine)]) == 2
     assert main(["parity", str(deployed), "--images", str(images), "--show-flips", str(mine)]) == 2
     assert mine.read_text() == "mine"
+
+
+def test_report_states_each_rows_evidence_and_the_whole_gate(page, deployed):
+    open_alone(page, pipeline.report(deployed))
+    rows = [row for row in pipeline.info(deployed).engines if row.report]
+    assert page.locator(".evidence").all_inner_texts() == [
+        f"Judged on {row.report.images} images against {row.report.reference}." for row in rows
+    ]
+    assert "drop in top-1 of at most 0.5 point; and at least 200" in page.inner_text("#gates")
+    assert "resize" in page.inner_text("#assumptions")
+
+
+def test_one_machines_bars_share_a_scale_and_float_layers_add_no_error(deployed):
+    bundle = open_bundle(deployed)
+    timings = [
+        replace(t, target=replace(t.target, version=str(t.batch))) for t in bundle.manifest.timings
+    ]
+    bundle.manifest = replace(bundle.manifest, timings=tuple(timings))
+    assert list(_timings(bundle)) == [timings[0].machine]
+    layers = [
+        {"name": name, "logit_error": error, "multiply_adds": 1, "quantised": name != "float"}
+        for name, error in (("float", 9), ("small", 3), ("large", 4))
+    ]
+    shares = [(layer.name, layer.error_share) for layer in layer_shares(layers)]
+    assert shares == [("large", 0.64), ("small", 0.36), ("float", 0)]
+
+
+def test_tied_flips_are_marked(page, deployed, images):
+    bundle, scores = open_bundle(deployed), [Score("cat", 0.5, 0.49), Score("dog", 0.5, 0.51)]
+    report = replace(bundle.manifest.verdicts[0], flips=1, tied_flips=1)
+    flips = [Flip(images / "000.png", 0, scores, is_tied=tied) for tied in (False, True)]
+    page.set_content(flips_page(bundle.model, [report], {report.name: flips}, images))
+    assert ["not counted" in x for x in page.locator("figure").all_inner_texts()] == [False, True]
+    assert "Changed images: 1." in page.inner_text("body")
+
+
+def test_a_flips_path_that_cannot_be_written_is_refused_first(deployed, tmp_path):
+    (tmp_path / "link.html").symlink_to(tmp_path / "absent" / "flips.html")
+    (tmp_path / "file").touch()
+    for name in ("link.html", "file/flips.html"):
+        with pytest.raises(InputError, match="cannot be written"):
+            pipeline.parity(deployed, tmp_path / "no images", show_flips=tmp_path / name)

@@ -14,7 +14,8 @@ from vitforge.models.loading.sources import resolve
 from vitforge.models.reference import TorchRunner
 from vitforge.options import ExportOptions
 from vitforge.precisions import PRECISIONS
-from vitforge.tasks.classification import TopOneMetrics, wilson_lower
+from vitforge.tasks.classification import TopOneMetrics
+from vitforge.tasks.limits import wilson_lower
 from vitforge.verify.gate import Comparison, judge
 from vitforge.verify.parity import CachingRunner, compare
 from vitforge.verify.self_check import Probes

@@ -8,14 +8,13 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitforge.cli.status import BY_VERDICT, Status
 from vitforge.cli.streams import reader_has_gone
 from vitforge.errors import InputError
-from vitforge.options import TOP_K
 from vitforge.progress import printable, track
 
 if TYPE_CHECKING:
@@ -115,7 +114,8 @@ def predict(as_json: bool, **options: Any) -> Status:
     )
     retry = " Run it again to retry those." if result.failed_reads else ""
     stale = f" {result.stale:,} rows are of images that have gone or changed." * bool(result.stale)
-    _print(as_json, asdict(result), lambda: print(line + retry + stale))
+    files = f" Their files are in {printable(result.folder)}." if result.folder else ""
+    _print(as_json, asdict(result), lambda: print(line + files + retry + stale))
     return Status.BAD_INPUT if result.bad_images or result.failed_reads else Status.DONE
 
 
@@ -154,38 +154,42 @@ def _predict_to_stdout(
     bundle: str,
     paths: list[str],
     lists: Sequence[str] = (),
-    top_k: int = TOP_K,
+    top_k: int | None = None,
+    overlay: bool = False,
     ray: str | bool = False,
     **engine: Any,
 ) -> Status:
     import msgspec
 
+    from vitforge.cli.predictions import describe
     from vitforge.runtime.classifier import load
+    from vitforge.service.offline.job import plan_work
     from vitforge.service.offline.listing import Listing
     from vitforge.service.offline.rows import classify
 
-    if ray:
-        raise InputError("--ray writes its results to a file. Name one with -o.")
+    if ray or overlay:
+        option = "--ray" if ray else "--overlay"
+        raise InputError(f"{option} writes its results to files. Say where with -o.")
     rows, status = [], Status.DONE
-    with (
-        closing(Listing(paths, lists)) as listing,
-        load(bundle, **engine) as classifier,
-        closing(classify(classifier, listing, top_k, listing.has_urls)) as results,
-    ):
-        for _, row in track(results, "Classifying", len(listing)) if as_json else results:
-            if reader_has_gone():  # such as `head`, which has all that it wants
-                return status or Status.READER_GONE
-            if row.error:
-                log.error("error: %s", printable(row.error))
-                status = Status.BAD_INPUT
-            if as_json:
-                rows.append(msgspec.to_builtins(row))
-            elif row.probabilities and row.indices and row.labels:
-                print(printable(row.path))
-                for share, index, label in zip(
-                    row.probabilities, row.indices, row.labels, strict=True
-                ):
-                    print(f"  {share:6.1%}  {index:>5}  {printable(label)}")
+    with closing(Listing(paths, lists)) as listing, load(bundle, **engine) as classifier:
+        work = plan_work(classifier.model, top_k, overlay=False)
+        if "arrays" in work.fields:
+            raise InputError("This model's outputs are too large to print. Name a folder with -o.")
+        if "mask" in work.fields:
+            log.info("Listing the classes in each mask. To write the masks, name a folder with -o.")
+        fields = [name for name in work.fields if name != "mask"]
+        work = replace(work, fields=fields, has_urls=listing.has_urls)
+        with closing(classify(classifier, listing, work)) as results:
+            for _, row, _ in track(results, "Classifying", len(listing)) if as_json else results:
+                if reader_has_gone():  # such as `head`, which has all that it wants
+                    return status or Status.READER_GONE
+                if row.error:
+                    log.error("error: %s", printable(row.error))
+                    status = Status.BAD_INPUT
+                if as_json:
+                    rows.append(msgspec.to_builtins(row))
+                elif not row.error:
+                    print(printable(row.path), *describe(row, work.top_k), sep="\n  ")
     if as_json:
         print_json({**_about(classifier), "predictions": rows})
     return status

@@ -16,12 +16,14 @@ from vitforge.pipeline.parity_result import ParityResult
 from vitforge.pipeline.triton_repo import TritonServerModel
 from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import (
-    FIGURES,
     RANDOM_WEIGHTS,
     SCOPE,
     SIMULATED,
-    figures,
+    cells,
+    columns,
+    judged_on,
     layer_shares,
+    unreadable,
     with_titles,
 )
 
@@ -36,13 +38,14 @@ def show_summary(summary: Summary) -> None:
         print(
             f"{precision.upper()}: {count} of {len(found['layers'])} linear layers "
             f"({found['quantised_share']:.0%} of their multiply-adds), calibrated on "
-            f"{found['images']} images{_unreadable(found['unreadable_images'])}"
+            f"{found['images']} images{unreadable(found['unreadable_images'])}"
         )
     rows = summary.engines
     titled = with_titles(rows)
+    figures = columns(row.report for row in rows)
     _table(
-        ("engine", "size", *FIGURES, "images/s", "verdict"),
-        (_cells(title, row) for title, row in titled),
+        ("engine", "size", *figures, "images/s", "verdict"),
+        (_cells(title, row, figures) for title, row in titled),
     )
     for title, row in titled:
         if row.verdict in ("fail", "inconclusive"):
@@ -67,7 +70,7 @@ def show_layers(summary: Summary) -> None:
                 (
                     layer.name,
                     f"{layer.logit_error:.4f}",
-                    f"{layer.error_share:.1%}",
+                    f"{layer.error_share:.1%}" if layer.quantised else "-",
                     f"{layer.work_share:.1%}",
                     precision if layer.quantised else "float",
                 )
@@ -78,13 +81,14 @@ def show_layers(summary: Summary) -> None:
 
 def show_parity(result: ParityResult) -> None:
     named = [(report.name, report) for report in result.reports]
+    figures = columns(result.reports)
     _table(
-        ("engine", "images", *FIGURES, "verdict"),
+        ("engine", "images", *figures, "verdict"),
         (
             (
                 name,
                 str(r.images),
-                *figures(r),
+                *cells(r, figures),
                 f"simulated {r.verdict}" if r.simulated else r.verdict,
             )
             for name, r in named
@@ -150,33 +154,27 @@ def show_machine(machine: dict[str, Any]) -> None:
         print("tensorrt-rtx is installed: it builds engines even with no GPU.")
 
 
-def _cells(title: str, row: Row) -> tuple[str, ...]:
+def _cells(title: str, row: Row, figures: list[str]) -> tuple[str, ...]:
     return (
         f"{title} *" if row.is_default else title,
         f"{row.size / 1e6:.1f} MB",
-        *figures(row.report),
+        *cells(row.report, figures),
         f"{row.timing.images_per_second:,.1f}" if row.timing else "-",
         row.status,
     )
 
 
 def _explain(named: list[tuple[str, ParityReport]]) -> None:
-    lines = []
+    engines: dict[str, list[str]] = {}
     for name, r in named:
         if r.tied_flips:
             print(f"{name}: flips between tied classes, not counted: {r.tied_flips}.")
         if r.images:
-            top1 = "" if r.reference_top1 is None else f", whose top-1 is {r.reference_top1:.2%}"
-            lines.append(
-                f"Judged on {r.images} images{_unreadable(r.unreadable_images)} against "
-                f"{r.reference}{top1}."
-            )
-    for line in dict.fromkeys(lines + [SIMULATED for _, r in named if r.simulated]):
-        print(line)
-
-
-def _unreadable(count: int) -> str:
-    return f" ({count} more were unreadable)" if count else ""
+            engines.setdefault(judged_on(r), []).append(name)
+    for evidence, names in engines.items():
+        print(f"{', '.join(names)}: judged" if len(engines) > 1 else "Judged", f"on {evidence}.")
+    if any(r.simulated for _, r in named):
+        print(SIMULATED)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vitforge.data.decoding import MAX_BYTES, SUFFIXES
@@ -17,9 +18,22 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 
 @dataclass(frozen=True)
+class MaskFile:
+    """An image's label mask. With `white_is_class`, it writes class 1 of two as 255."""
+
+    path: Path
+    white_is_class: bool = False
+
+
+# A label that is not one class: the indices of several, a regression's values, or a mask.
+Target = frozenset[int] | tuple[float, ...] | MaskFile
+
+
+@dataclass(frozen=True)
 class ImageFile:
     path: Path
     label: int | None = None
+    target: Target | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +50,12 @@ class Sample:
     def __getitem__(self, part: slice) -> "Sample":
         return Sample(self.files[part], self.digests[part], self.found)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Changes with any image's content or label, and not with the folder's place."""
-        lines = sorted(f"{d} {f.label}" for d, f in zip(self.digests, self.files, strict=True))
+        lines = sorted(
+            f"{d} {_label_text(f)}" for d, f in zip(self.digests, self.files, strict=True)
+        )
         return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
@@ -125,6 +141,14 @@ def _in_turn(groups: list[list[ImageFile]]) -> Iterator[ImageFile]:
         for turn, file in enumerate(group):
             turns[turn].append(file)
     return (file for files in turns.values() for file in files)
+
+
+def _label_text(file: ImageFile) -> str:
+    if isinstance(file.target, MaskFile):
+        return _digest(file.target.path)
+    if isinstance(file.target, frozenset):
+        return str(sorted(file.target))
+    return str(file.target or file.label)
 
 
 def _digest(path: Path) -> str:

@@ -21,6 +21,8 @@ _ENOUGH_ROWS = 1000
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
 # Both a file's name and a class's may hold spaces, so the split comes after the image's suffix.
 _NAME_THEN_LABEL = re.compile(rf"\"?(.+?(?:{_SUFFIX})|\S+?)\"?\s+\"?(.+?)\"?", re.IGNORECASE)
+_QUOTED = re.compile(r"""^\s*['"]""")
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 _NOT_BLANK = re.compile(r"\S")
 _JSON = re.compile(r'\s*(?:\[\s*)?(?:\{|\[)\s*"')
 
@@ -39,6 +41,16 @@ def read_rows(text: str, names: ImageNames) -> list[Row]:
     """The rows that are not empty. The keys of JSON objects become a row of headings."""
     rows = _json_rows(text) if _JSON.match(text) else _delimited_rows(text, names)
     return [row for row in rows if any(row.cells)]
+
+
+def list_items(cell: str) -> list[str] | None:
+    """The items of a cell that is a list as JSON, Python or NumPy prints one. Otherwise None."""
+    if cell[:1] + cell[-1:] not in ("[]", "()", "{}"):
+        return None
+    inner = cell[1:-1]
+    if "," in inner and not _QUOTED.search(inner):
+        return [item.strip() for item in inner.split(",") if item.strip()]
+    return [single or double or bare for single, double, bare in _ITEM.findall(inner)]
 
 
 def _delimited_rows(text: str, names: ImageNames) -> Iterator[Row]:

@@ -1,6 +1,6 @@
 """Find the column of a label table that names images, and the one that labels them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from vitforge.data.classes import Classes
 from vitforge.data.folders import has_image_suffix
@@ -12,15 +12,17 @@ from vitforge.options import LabelOptions
 _LABEL = "label"
 # What pandas calls its row numbers once a table has been saved, read and saved again.
 _ROW_NUMBERS = "unnamed: 0"
-_HOT, _COLD = ("1", "1.0", "true"), ("0", "0.0", "false")
+HOT, COLD = ("1", "1.0", "true"), ("0", "0.0", "false")
 
 
-class LabelTable:
-    """`rows` are those under the headings, and `image_column` is the one that names images."""
+class ImageTable:
+    """`rows` are those under the `headings`, and `image_column` is the one that names images.
 
-    def __init__(
-        self, rows: list[Row], names: ImageNames, classes: Classes, options: LabelOptions
-    ) -> None:
+    `label_column` is the one that the user chose or that is headed `label`, if there is one.
+    `others` are all the columns that have values, apart from images and row numbers.
+    """
+
+    def __init__(self, rows: list[Row], names: ImageNames, options: LabelOptions) -> None:
         self._names = names
         # Any number could be a file's name without its suffix, so whole names come first.
         self._has_suffixes = any(has_image_suffix(cell) for row in rows for cell in row.cells)
@@ -31,23 +33,26 @@ class LabelTable:
             (label,) = headed
         image = self._chosen(options.image_column, "--image-column")
         images = self._image_columns(label) if image is None else [image]
-        self.image_column = images[0]
+        self.image_column, self.label_column = images[0], label
         if label == image is not None:
             raise InputError("one column cannot hold both images and labels. Choose another.")
-        self._label_columns = self._others(images, classes) if label is None else [label]
+        self.others = [c for c in self._columns if c not in images and not self._is_row_numbers(c)]
 
-    def label(self, row: Row) -> str:
+    def heading(self, column: int) -> str:
+        return Row("", self._headings).cell(column)
+
+    def require_headed(self, row: Row) -> None:
         if self._headings and any(row.cells[len(self._headings) :]):
             raise InputError("it has more cells than there are headings. Quote or head the rest.")
-        cells = [row.cell(column) for column in self._label_columns]
-        if len(cells) > 1:
-            hot = [c for c in self._label_columns if row.cell(c).casefold() not in _COLD]
-            if len(hot) != 1 or row.cell(hot[0]).casefold() not in _HOT:
-                raise InputError("one-hot columns need one 1 in a row, and 0 in all the others.")
-            return self._headings[hot[0]]
-        if not any(cells):
-            raise InputError("the image has no label. Give it one, or remove the line.")
-        return cells[0]
+
+    def class_columns(self, classes: Classes) -> list[int] | None:
+        """The column that each class heads, in the model's order. None if a class has none."""
+        found: dict[int | None, list[int]] = {}
+        for column in self.others:
+            found.setdefault(classes.find(self.heading(column)), []).append(column)
+        if any(len(found.get(index, ())) != 1 for index in range(len(classes.names))):
+            return None
+        return [found[index][0] for index in range(len(classes.names))]
 
     def _names_image(self, cell: str) -> bool:
         return has_image_suffix(cell) == self._has_suffixes and bool(self._names.find(cell))
@@ -88,7 +93,7 @@ class LabelTable:
         if len(found) != 1 or found[0] not in self._columns:
             raise InputError(
                 f"{option} {given} does not pick out a column that has values. "
-                f"Choose from {self._listed(self._columns)}."
+                f"Choose from {self.listed(self._columns)}."
             )
         return found[0]
 
@@ -121,7 +126,7 @@ class LabelTable:
             if len(columns) == 1 and not self._is_row_numbers(columns[0]):
                 return columns
         raise InputError(
-            f"it is unclear whether {self._listed(columns, 'or')} names the images. "
+            f"it is unclear whether {self.listed(columns, 'or')} names the images. "
             "Choose with --image-column."
         )
 
@@ -129,27 +134,10 @@ class LabelTable:
         distinct_rows = {tuple(row.cells) for row in self.rows}
         return len({row.cell(column) for row in self.rows}) < len(distinct_rows)
 
-    def _others(self, images: Sequence[int], classes: Classes) -> list[int]:
-        """The only other column, or else one-hot columns that are each headed by a class name."""
-        others = [c for c in self._columns if c not in images and not self._is_row_numbers(c)]
-        headings = [Row("", self._headings).cell(column) for column in others]
-        if len(others) > 1 and any(classes.find(heading) is None for heading in headings):
-            raise InputError(
-                f"more than one column could be the label: {self._listed(others)}. Head the right "
-                "one `label`, or choose with --label-column. Head one-hot columns by class name."
-            )
-        is_flag = len(others) == 1 and all(row.cell(others[0]) in _HOT + _COLD for row in self.rows)
-        if is_flag and not headings[0].isdecimal() and classes.find(headings[0]) is not None:
-            raise InputError(
-                f"{self._listed(others)} is headed by a class, so 1 could mean that class or index "
-                "1. Choose it with --label-column if it holds indices, or write the class names."
-            )
-        return others
-
-    def _listed(self, columns: Iterable[int], joint: str = "and") -> str:
-        header = Row("", self._headings)
+    def listed(self, columns: Iterable[int], joint: str = "and") -> str:
         return f" {joint} ".join(
-            f"column {c + 1}" + (f" ({header.cell(c)})" if header.cell(c) else "") for c in columns
+            f"column {c + 1}" + (f" ({self.heading(c)})" if self.heading(c) else "")
+            for c in columns
         )
 
     def _no_images(self) -> InputError:
@@ -157,3 +145,40 @@ class LabelTable:
             f"No line names an image in {self._names.root}. "
             "Write one `file name, label` a line, with names relative to that folder."
         )
+
+
+class LabelTable:
+    """Reads the one label of each row of a classifier's table."""
+
+    def __init__(self, table: ImageTable, classes: Classes) -> None:
+        self._table, chosen = table, table.label_column
+        self._label_columns = self._others(classes) if chosen is None else [chosen]
+
+    def label(self, row: Row) -> str:
+        self._table.require_headed(row)
+        cells = [row.cell(column) for column in self._label_columns]
+        if len(cells) > 1:
+            hot = [c for c in self._label_columns if row.cell(c).casefold() not in COLD]
+            if len(hot) != 1 or row.cell(hot[0]).casefold() not in HOT:
+                raise InputError("one-hot columns need one 1 in a row, and 0 in all the others.")
+            return self._table.heading(hot[0])
+        if not any(cells):
+            raise InputError("the image has no label. Give it one, or remove the line.")
+        return cells[0]
+
+    def _others(self, classes: Classes) -> list[int]:
+        """The only other column, or else one-hot columns that are each headed by a class name."""
+        table, others = self._table, self._table.others
+        headings = [table.heading(column) for column in others]
+        if len(others) > 1 and any(classes.find(heading) is None for heading in headings):
+            raise InputError(
+                f"more than one column could be the label: {table.listed(others)}. Head the right "
+                "one `label`, or choose with --label-column. Head one-hot columns by class name."
+            )
+        is_flag = len(others) == 1 and all(row.cell(others[0]) in HOT + COLD for row in table.rows)
+        if is_flag and not headings[0].isdecimal() and classes.find(headings[0]) is not None:
+            raise InputError(
+                f"{table.listed(others)} is headed by a class, so 1 could mean that class or index "
+                "1. Choose it with --label-column if it holds indices, or write the class names."
+            )
+        return others

@@ -5,8 +5,9 @@ catch that. They concern the model and not the engine, so they are not recorded 
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from vitforge.bundle import ParityReport
@@ -14,7 +15,8 @@ from vitforge.bundle.records import Verdict
 from vitforge.data.folders import Sample
 from vitforge.errors import InputError
 from vitforge.precisions import PRECISIONS
-from vitforge.tasks.results import ClassRecall
+from vitforge.report.wording import figures, judged_on
+from vitforge.tasks.results import MAP, MIOU, ClassRecall
 
 _SEVERITY = {"pass": 0, "inconclusive": 1, "fail": 2}
 
@@ -64,19 +66,31 @@ class ParityResult:
             if check in failed:
                 ElementTree.SubElement(case, "failure", type=check.verdict, message=check.reason)
         lines = ["The weights are random."] * self.random_weights
+        for report in filter(lambda report: report.images, self.reports):
+            found = ", ".join(f"{name} {text}" for name, text in figures(report).items())
+            lines.append(f"{report.name}: {found}; judged on {judged_on(report)}.")
         lines += self.weakest_classes(max(map(len, self.recall.values()), default=0))
         ElementTree.SubElement(suite, "system-out").text = "\n".join(lines)
         return ElementTree.tostring(suite, "utf-8", xml_declaration=True)
 
 
 class AccuracyFloors:
-    """The least top-1 allowed: `min_top1`, or that of `baseline`, an earlier `parity --json`."""
+    """The least top-1 allowed: `min_top1`, or that of `baseline`, an earlier `parity --json`.
+
+    For a task that has mAP or mIoU in place of top-1, `baseline` holds that figure instead.
+    """
 
     def __init__(self, sample: Sample, min_top1: float | None, baseline: str | Path | None) -> None:
         if min_top1 is not None and not 0 <= min_top1 <= 1:
             raise InputError(f"The least top-1 is a fraction such as 0.85, not {min_top1}.")
-        if (min_top1 is not None or baseline) and all(file.label is None for file in sample.files):
-            raise InputError("Top-1 needs labels. Give --labels, or images in class folders.")
+        has_targets = any(file.target is not None for file in sample.files)
+        if min_top1 is not None and has_targets:
+            raise InputError(
+                "This task has no top-1. To hold its mAP or mIoU, give a run as --baseline."
+            )
+        is_labelled = has_targets or any(file.label is not None for file in sample.files)
+        if (min_top1 is not None or baseline) and not is_labelled:
+            raise InputError("A floor needs labels. Give --labels, or images in class folders.")
         self._min_top1, self._baseline = (
             min_top1,
             baseline and _read_baseline(Path(baseline), sample),
@@ -90,29 +104,37 @@ class AccuracyFloors:
             floors["the baseline's, less the gate's drop"] = (
                 before - PRECISIONS[report.precision].gate.top1_drop
             )
+        name, score = _score(asdict(report))
         for what, floor in floors.items():
-            holds = report.top1 is not None and report.top1 >= floor - 1e-9
-            measured = "not measured" if report.top1 is None else f"{report.top1:.2%}"
-            reason = f"top-1 is {measured}; {what} is {floor:.2%}"
+            holds = score is not None and score >= floor - 1e-9
+            measured = "not measured" if score is None else f"{score:.2%}"
+            reason = f"{name} is {measured}; {what} is {floor:.2%}"
             checks.append(
-                Check(f"{report.name}: top-1 against {what}", "pass" if holds else "fail", reason)
+                Check(f"{report.name}: {name} against {what}", "pass" if holds else "fail", reason)
             )
         return checks
 
 
+def _score(report: dict[str, Any]) -> tuple[str, Any]:
+    """The name of the figure that floors apply to, and its value if it was measured."""
+    others = report.get("figures", {})
+    return next(((x, others[x]) for x in (MAP, MIOU) if x in others), ("top-1", report["top1"]))
+
+
 def _read_baseline(path: Path, sample: Sample) -> dict[str, float]:
-    """Top-1 by precision."""
+    """The score by precision."""
     try:
         reports = json.loads(path.read_bytes())["reports"]
-        top1 = {report["precision"]: float(report["top1"]) for report in reports}
+        scores = {report["precision"]: float(_score(report)[1]) for report in reports}
         is_comparable = reports[0]["image_set"] == sample.key
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{path} is not what `vitforge parity --json` prints for labelled images ({error!r})."
+            f"{path} is not what `vitforge parity --json` prints for labelled images, with a "
+            f"top-1, mAP or mIoU ({error!r})."
         ) from error
     if not is_comparable:
         raise InputError(
-            f"{path} was measured on other images or labels, so its top-1 cannot be compared. "
+            f"{path} was measured on other images or labels, so its score cannot be compared. "
             "Run parity on the old bundle with today's images."
         )
-    return top1
+    return scores

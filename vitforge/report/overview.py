@@ -12,7 +12,8 @@ from vitforge.engines.engine import engine_name
 from vitforge.precisions import PRECISIONS
 from vitforge.report.pages import render
 from vitforge.report.summary import Row, Summary
-from vitforge.report.wording import with_titles
+from vitforge.report.wording import columns, with_titles
+from vitforge.tasks.table import task_of
 
 _LEAST_ERROR = 1e-8  # the chart is logarithmic, and an engine's error can be exactly 0
 
@@ -32,6 +33,9 @@ def overview_page(bundle: Bundle, summary: Summary) -> str:
         "report.html",
         name=name,
         summary=summary,
+        model=bundle.model,
+        task=task_of(bundle.model),
+        columns=columns(row.report for row in summary.engines),
         # The reason may quote commands with the bundle's full path, which the page must not show.
         reason=summary.reason.replace(f"{bundle.path.parent}/{name}", name),
         machine=host.cpu_description(),
@@ -76,8 +80,7 @@ def _timings(bundle: Bundle) -> dict[str, list[tuple[str, Timing]]]:
                 and engine.target
                 and engine.target.admits(timing.target)
             ):
-                where = f"{timing.machine}; {timing.target.backend} {timing.target.version}"
-                found.setdefault(where, []).append((engine_name(engine), timing))
+                found.setdefault(timing.machine, []).append((engine_name(engine), timing))
     return found
 
 

@@ -44,6 +44,11 @@ def check_destination(file: Path, mark: bytes = PAGE) -> None:
         )
     if not (nearest := next(each for each in file.absolute().parents if each.exists())).is_dir():
         raise InputError(f"{file} cannot be written: {nearest} is not a folder. Name another.")
+    is_in_place = file.exists() and (file.is_symlink() or not file.is_file())
+    if not os.access(place := file if is_in_place else nearest, os.W_OK):
+        raise InputError(f"{file} cannot be written: {place} is read-only. Name another.")
+    if file.is_symlink() and not file.resolve().parent.is_dir():
+        raise InputError(f"{file} cannot be written: it links into no folder. Name another.")
 
 
 def save(file: Path, page: str) -> None:

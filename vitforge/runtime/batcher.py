@@ -8,7 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from typing import Any
 
 from vitforge.errors import DeviceLostError, ImageError
@@ -20,16 +21,21 @@ Slot = Callable[[list[Any]], Outputs]
 Observer = Callable[[int, float, list[float]], None]
 
 
-class Job(Future[Outputs]):
-    """The future outputs of `size` images. Cancelling it releases the images at once."""
+class Job(Future[Any]):
+    """The future outputs of `size` images. Cancelling it releases the images at once.
+
+    If `finish` is set, the result is what it makes of the outputs. It is called before the slot
+    takes its next batch, so outputs that are far larger than their results never pile up.
+    """
 
     def __init__(self, payload: Any, size: int = 1) -> None:
         super().__init__()
         self.payload, self.size, self.queued_at = payload, size, 0.0
+        self.finish: Callable[[Outputs], Any] | None = None
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():
-            self.payload = None
+            self.payload = self.finish = None
         return cancelled
 
     def claim(self) -> bool:
@@ -38,8 +44,17 @@ class Job(Future[Outputs]):
 
     def fail(self, error: BaseException) -> None:
         if self.claim():
-            self.payload = None
+            self.payload = self.finish = None
             self.set_exception(error)
+
+    def succeed(self, outputs: Outputs) -> None:
+        try:
+            result = self.finish(outputs) if self.finish else outputs
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.payload = self.finish = None
+            self.set_result(result)
 
 
 class Batcher:
@@ -47,11 +62,19 @@ class Batcher:
 
     A slot that raises DeviceLostError is retired, and its batch goes to the others. If one raises
     ImageError, each job of the batch is run alone, so that only the bad one fails.
+    `finishers` are threads that finish a batch's jobs side by side, where that is slow.
     """
 
-    def __init__(self, slots: Sequence[Slot], step: int, observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        step: int,
+        observer: Observer | None = None,
+        finishers: Executor | None = None,
+    ) -> None:
         self._idle, self._alive = deque(slots), len(slots)
         self._step, self._observer = step, observer
+        self._map = finishers.map if finishers else map
         self._waiting: deque[Job] = deque()
         self._lock, self._loss = threading.Lock(), ""
         self._threads = ThreadPoolExecutor(len(slots), thread_name_prefix="vitforge-batch")
@@ -114,8 +137,5 @@ class Batcher:
         if self._observer:
             waits = [start - job.queued_at for job in jobs]
             self._observer(batch_size(outputs), time.perf_counter() - start, waits)
-        first = 0
-        for job in jobs:
-            job.payload = None
-            job.set_result(take_rows(outputs, slice(first, first + job.size)))
-            first += job.size
+        bounds = pairwise(accumulate((job.size for job in jobs), initial=0))
+        list(self._map(Job.succeed, jobs, [take_rows(outputs, slice(*rows)) for rows in bounds]))

@@ -1,4 +1,4 @@
-"""Classify images with a bundle."""
+"""Run a bundle on images, whatever its task."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -15,21 +15,22 @@ from PIL import Image
 from vitforge.bundle import Bundle, open_bundle
 from vitforge.bundle.manifest import recipe_of
 from vitforge.data.decoding import ImageInput
-from vitforge.data.loading import batched
 from vitforge.data.preprocess import Pixels
 from vitforge.engines.cuda.device_arrays import DeviceArray
 from vitforge.engines.request import Request
 from vitforge.engines.runner import Batch
 from vitforge.errors import BundleError, EngineError, ImageError, InputError, WrongResultError
 from vitforge.names import OUTPUT
-from vitforge.options import TOP_K
 from vitforge.outputs import Outputs, Values, empty_outputs, finite_rows, join_batches
 from vitforge.runtime.replica import Replica
-from vitforge.runtime.scheduler import Scheduler, Source
+from vitforge.runtime.scheduler import Finish, Scheduler, Source
 from vitforge.tasks.results import Prediction
 from vitforge.tasks.table import task_of
+from vitforge.tasks.task import PictureSize
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Classifier:
@@ -63,22 +64,31 @@ class Classifier:
         return self._run(batch)
 
     def logits(self, batch: Any) -> Values:
-        """uint8 [N, H, W, 3] -> float32 [N, classes].
+        """uint8 [N, H, W, 3] -> float32 [N, classes], or [N, classes, h, w] for segmentation.
 
         A GPU engine also reads anything with `__cuda_array_interface__` in place. A bundle
         exported with `--input float` also takes normalised float32 [N, 3, H, W].
         """
-        self.require_predictions()
-        return self.task.result(self._run(batch))
+        if OUTPUT not in self.model.output_shapes:
+            raise InputError(
+                f"This bundle outputs {', '.join(self.model.output_shapes)}, not logits. "
+                f"Call {'outputs' if self.model.output == OUTPUT else 'features'}()."
+            )
+        return self._run(batch)[OUTPUT]
 
     def features(self, batch: Any) -> Any:
         """An embedding bundle's float32 [N, C], or a pyramid bundle's list of [N, C, H, W]."""
-        if self.task.has_classes:
+        if self.model.output == OUTPUT:
             raise InputError("This bundle outputs logits. Export it with --output for features.")
-        return self.task.result(self._run(batch))
+        maps = list(self._run(batch).values())
+        return maps if self.model.output == "pyramid" else maps[0]
 
-    def predict(self, images: Iterable[ImageInput], top_k: int = TOP_K) -> list[Prediction]:
-        """Classify paths, encoded bytes, PIL images or RGB arrays. A bad one raises ImageError."""
+    def predict(self, images: Iterable[ImageInput], top_k: int | None = None) -> list[Prediction]:
+        """A result for each path, bytes, PIL image or RGB array. A bad one raises ImageError.
+
+        `top_k` is how many classes to rank: 5 by default, but a multi-label model gives
+        all of its classes, unranked.
+        """
         predictions = []
         for result in self.predict_each(images, top_k):
             if isinstance(result, ImageError):
@@ -87,7 +97,7 @@ class Classifier:
         return predictions
 
     def predict_each(
-        self, images: Iterable[Source], top_k: int = TOP_K, *, readers: int = 0
+        self, images: Iterable[Source], top_k: int | None = None, *, readers: int = 0
     ) -> Generator[Prediction | ImageError, None, None]:
         """As `predict`, but lazily, and yielding a bad image's error in its place.
 
@@ -95,17 +105,27 @@ class Classifier:
         """
         if isinstance(images, str | bytes | os.PathLike | Image.Image):
             raise InputError("predict takes a list of images. For one, call predict([image]).")
-        require_top_k(top_k)
-        self.require_predictions()
+        finish = self.predictor(top_k)
+        yield from self.map(((image, finish) for image in images), readers)
+
+    def map(
+        self, images: Iterable[tuple[Source, Finish[T]]], readers: int = 0
+    ) -> Generator[T | ImageError, None, None]:
+        """What each image's own function makes of its outputs, in order and in constant memory."""
         self._require_open()
         with closing(Scheduler(self.model, self.replicas, readers=readers)) as scheduler:
-            for results in batched(scheduler.map(images), scheduler.step):
-                good = [row for row in results if not isinstance(row, ImageError)]
-                ranked = iter(self.predictions(join_batches(good), top_k) if good else ())
-                yield from (x if isinstance(x, ImageError) else next(ranked) for x in results)
+            yield from scheduler.map(images)
 
-    def require_predictions(self) -> None:
+    def predictor(self, top_k: int | None) -> Finish[Prediction]:
+        """The function that makes one image's outputs into its prediction."""
         self.task.require_predictions(self.model)
+        top_k = self.task.top_k(top_k)
+
+        def predict(outputs: Outputs, size: PictureSize) -> Prediction:
+            self.require_finite(outputs)
+            return self.task.prediction(self.model, outputs, size, top_k)
+
+        return predict
 
     def require_finite(self, outputs: Outputs) -> None:
         if not finite_rows(outputs).all():
@@ -113,13 +133,10 @@ class Classifier:
                 f"The {self.engine.name} engine gave non-finite logits. Use precision fp32."
             )
 
-    def rank(self, logits: Values, top_k: int) -> list[Prediction]:
-        """The predictions for a batch's `logits`."""
-        return self.predictions({OUTPUT: logits}, top_k)
-
-    def predictions(self, outputs: Outputs, top_k: int) -> list[Prediction]:
-        self.require_finite(outputs)
-        return self.task.predictions(self.model, outputs, top_k)
+    def rank(self, logits: Values, top_k: int | None = None) -> list[Prediction]:
+        """The predictions for a batch's `logits`. A mask takes the picture to be the input."""
+        predict, (height, width) = self.predictor(top_k), self.model.preprocess.size
+        return [predict({OUTPUT: row[None]}, (width, height)) for row in logits]
 
     def close(self) -> None:
         self._closer()
@@ -172,11 +189,6 @@ class Classifier:
 def _set_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaving out None keeps a fingerprint, and so a job's progress, when a field is added."""
     return {name: value for name, value in fields if value is not None}
-
-
-def require_top_k(top_k: int) -> None:
-    if top_k < 1:
-        raise InputError(f"top_k must be 1 or more, not {top_k}.")
 
 
 def load(

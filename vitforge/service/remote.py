@@ -17,7 +17,7 @@ from vitforge.engines.runner import Batch
 from vitforge.errors import InputError, UnavailableError
 from vitforge.names import INPUT
 from vitforge.options import API_KEY_VARIABLE
-from vitforge.outputs import Outputs, join_batches
+from vitforge.outputs import Outputs, batch_limit, join_batches
 from vitforge.service import kserve
 from vitforge.service.keys import CHALLENGE, api_key
 from vitforge.service.redaction import redact
@@ -57,7 +57,8 @@ class RemoteRunner:
         self._is_binary = "binary_tensor_data" in extensions
         self._json(self._path)  # fails at once if the server has no such model
         config = self._json(f"{self._path}/config") if "model_configuration" in extensions else {}
-        self.max_batch = min(int(config.get("max_batch_size") or model.max_batch), model.max_batch)
+        most = min(model.max_batch, batch_limit(model.output_shapes))
+        self.max_batch = min(int(config.get("max_batch_size") or most), most)
         stated = config.get("parameters", {}).get(PRECISION_KEY, {})
         self.precision: str | None = stated.get("string_value")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from vitforge.bundle import ModelSpec
 from vitforge.engines.tensorrt import trtexec
-from vitforge.names import INPUT
+from vitforge.names import INPUT, OUTPUT
 from vitforge.tasks.table import task_of
 
 VERSION = "1"
@@ -56,8 +56,8 @@ def model_files(name: str, model: ModelSpec, precision: str, graph: bytes) -> di
     if task_of(model).has_classes:
         client = resources.files(__package__) / "triton_server_client.py.txt"
         texts["client.py"] = client.read_text("utf-8")
-    if not model.classes.are_numbered:
-        config["output"][0]["label_filename"] = "labels.txt"
+    if task_of(model).has_classes and not model.classes.are_numbered:
+        config["output"][list(model.output_shapes).index(OUTPUT)]["label_filename"] = "labels.txt"
         texts["labels.txt"] = "".join(" ".join(x.split()) + "\n" for x in model.classes.names)
     config["parameters"] = [{"key": k, "value": v} for k, v in config["parameters"].items()]
     texts["config.pbtxt"] = "".join(f"{line}\n" for line in _text_format(config))

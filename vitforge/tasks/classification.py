@@ -1,9 +1,9 @@
 """Single-label classification: one logit per class, judged on agreement and top-1."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,27 @@ from vitforge.data.folders import ImageFile
 from vitforge.data.labels import labelled_images
 from vitforge.data.loading import LoadedImage
 from vitforge.names import OUTPUT
-from vitforge.options import LabelOptions
+from vitforge.options import TOP_K, LabelOptions
 from vitforge.outputs import Outputs, Values, finite_rows
 from vitforge.precisions import Gate
-from vitforge.tasks.results import ClassRecall, Figures, Flip, Judgement, Prediction
-from vitforge.tasks.task import Task, TaskMetrics
+from vitforge.tasks.limits import (
+    Limit,
+    agreement_limit,
+    judge_limits,
+    too_large_a_drop,
+    wilson_lower,
+)
+from vitforge.tasks.results import (
+    ClassRecall,
+    Figures,
+    Flip,
+    Judgement,
+    Prediction,
+    Score,
+    WorstFlips,
+)
+from vitforge.tasks.task import PictureSize, Task, TaskMetrics
 
-Z_95 = 1.959964
 # Below this many labels, a poor score is too easily bad luck to be blamed on the labels.
 MIN_LABELS_FOR_CHANCE = 16
 UNLABELLED = -1
@@ -27,8 +41,8 @@ UNLABELLED = -1
 
 class Classification(Task):
     name = "classification"
-    outputs = ("logits",)
-    has_classes = True
+    fields = ("indices", "labels", "probabilities")
+    flips_title = "Images whose class changed"
 
     def read_labels(
         self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions
@@ -36,22 +50,25 @@ class Classification(Task):
         return labelled_images(folder, model.classes, labels, options)
 
     def metrics(self, model: ModelSpec, gate: Gate) -> TaskMetrics:
-        return TopOneMetrics(model.classes.names, gate)
+        return TopOneMetrics(model.classes.names, gate, bool(model.gives_probabilities))
 
-    def result(self, outputs: Outputs) -> Values:
-        return outputs[OUTPUT]
-
-    def predictions(self, model: ModelSpec, outputs: Outputs, top_k: int) -> list[Prediction]:
-        logits, names = outputs[OUTPUT], model.classes.names
-        best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        probabilities = np.take_along_axis(softmax(logits), best, 1)
+    def demands(self, gate: Gate) -> list[str]:
         return [
-            Prediction(indices, [names[index] for index in indices], row)
-            for indices, row in zip(best.tolist(), probabilities.tolist(), strict=True)
+            f"the reference's class on {1 - gate.disagreement:.1%} of the images",
+            f"with labels, a drop in top-1 of at most {100 * gate.top1_drop:.1f} point",
         ]
 
-    def require_predictions(self, model: ModelSpec) -> None:
-        pass
+    def top_k(self, asked: int | None) -> int:
+        return super().top_k(asked) or TOP_K
+
+    def prediction(
+        self, model: ModelSpec, outputs: Outputs, size: PictureSize, top_k: int | None
+    ) -> Prediction:
+        logits, names = outputs[OUTPUT][0], model.classes.names
+        best = np.argsort(-logits, kind="stable")[:top_k]
+        probabilities = logits if model.gives_probabilities else softmax(logits)
+        indices = best.tolist()
+        return Prediction(indices, [names[i] for i in indices], probabilities[best].tolist())
 
 
 @dataclass
@@ -65,6 +82,7 @@ class TopOneMetrics:
 
     class_names: Sequence[str]
     gate: Gate
+    are_probabilities: bool = False
     images: int = 0
     flips: int = 0
     tied_flips: int = 0
@@ -75,7 +93,7 @@ class TopOneMetrics:
     gained: int = 0
     # For each class: its labelled images, and how many the engine and the reference got right.
     by_class: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    flipped_images: list[Flip] = field(default_factory=list)
+    flipped_images: WorstFlips = field(default_factory=WorstFlips)
 
     def add(self, images: Sequence[LoadedImage], outputs: Outputs, expected: Outputs) -> None:
         labels = np.array([UNLABELLED if image.label is None else image.label for image in images])
@@ -83,7 +101,6 @@ class TopOneMetrics:
         self.images += len(images)
         self.labelled += int((labels != UNLABELLED).sum())
         self.flips += int((~finite).sum())
-        self.flipped_images += _flips(images, outputs[OUTPUT], expected[OUTPUT])
 
         reference, labels = expected[OUTPUT][finite].astype(float), labels[finite]
         answer, wanted = outputs[OUTPUT][finite].argmax(1), reference.argmax(1)
@@ -98,6 +115,10 @@ class TopOneMetrics:
         self.reference_correct += int((wanted == labels).sum())
         self.lost += int((counted & (wanted == labels)).sum())
         self.gained += int((counted & (answer == labels)).sum())
+        for row, is_tied in compress(
+            zip(np.flatnonzero(finite).tolist(), tied, strict=True), flipped
+        ):
+            self._keep_flip(images[row], outputs[OUTPUT][row], expected[OUTPUT][row], bool(is_tied))
         for label, ours, theirs in np.stack([labels, answer, wanted], axis=1).tolist():
             if label != UNLABELLED:
                 self.by_class[label].update(
@@ -105,31 +126,16 @@ class TopOneMetrics:
                 )
 
     def judge(self, too_few: Judgement | None) -> Judgement:
-        gate, labels_fit = self.gate, not self._reference_is_near_chance()
-        limits = [_Limit("agreement", gate.disagreement, self.images, self.flips)]
-        if self.labelled and labels_fit:
-            limits.append(_Limit("drop", gate.top1_drop, self.labelled, self.lost, self.gained))
-        exceeded = [limit for limit in limits if limit.rate > limit.allowed]
-        for limit in exceeded:
-            if limit.lower_bound() > limit.allowed:
-                return Judgement("fail", f"{limit}, beyond sampling noise")
-        if not labels_fit:
-            return Judgement(
-                "inconclusive",
+        allowed = self.gate.disagreement
+        limits = [agreement_limit("agreement", self.flips, self.images, allowed, self.images)]
+        if self._reference_is_near_chance():
+            mismatch = (
                 f"likely label mismatch: the reference itself gets only {self.reference_correct} "
                 f"of {self.labelled} right. Check that labels count from 0, in the model's class "
-                "order",
+                "order"
             )
-        if too_few:
-            return too_few
-        if exceeded:
-            limit = max(exceeded, key=_Limit.more_images)
-            more, needs_labels = limit.more_images(), limit.name != "agreement"
-            kind = "labelled images" if needs_labels else "images (unlabelled ones serve)"
-            return Judgement(
-                "inconclusive", f"{limit}; about {more:,} more {kind} would settle it", more
-            )
-        return Judgement("pass", "every figure is within its limit")
+            return judge_limits(limits, Judgement("inconclusive", mismatch))
+        return judge_limits([*limits, self._drop_limit()] if self.labelled else limits, too_few)
 
     def figures(self) -> Figures:
         def share(count: int, total: int) -> float | None:
@@ -147,9 +153,30 @@ class TopOneMetrics:
             reference_top1=share(self.reference_correct, self.labelled),
             flips=self.flips,
             tied_flips=self.tied_flips,
-            flipped_images=self.flipped_images,
+            flipped_images=self.flipped_images.worst_first(),
             recall=[recall(index, counts) for index, counts in sorted(self.by_class.items())],
         )
+
+    def _drop_limit(self) -> Limit:
+        drop, allowed = (self.lost - self.gained) / self.labelled, self.gate.top1_drop
+        differing = self.lost + self.gained
+
+        def lower_bound(growth: float) -> float:
+            # Only images where the two differ carry information: bound the share of those lost.
+            share = wilson_lower(self.lost * growth, differing * growth)
+            return (2 * share - 1) * differing / self.labelled
+
+        excess = too_large_a_drop("top-1", drop, allowed)
+        return Limit(excess, drop, allowed, self.labelled, lower_bound, needs_labels=True)
+
+    def _keep_flip(self, image: LoadedImage, ours: Values, theirs: Values, is_tied: bool) -> None:
+        """The worst flips are those where the reference most clearly preferred its own class."""
+        names, both = self.class_names, np.stack([theirs, ours])
+        shares = both if self.are_probabilities else softmax(both)
+        wanted, answer = (Score(names[c], *shares[:, c].tolist()) for c in both.argmax(1))
+        label = None if image.label is None else names[image.label]
+        severity = wanted.reference - answer.reference
+        self.flipped_images.add(Flip(image.path, severity, [wanted, answer], label, is_tied))
 
     def _reference_is_near_chance(self) -> bool:
         """Whether the reference got less than a tenth of the way from guessing to perfect."""
@@ -160,58 +187,5 @@ class TopOneMetrics:
 
 
 def softmax(logits: Values) -> Values:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
-
-
-def _flips(images: Sequence[LoadedImage], logits: Values, expected: Values) -> Iterator[Flip]:
-    for image, ours, theirs in zip(images, logits, expected, strict=True):
-        answer, wanted = int(ours.argmax()), int(theirs.argmax())
-        if answer != wanted and np.isfinite([ours, theirs]).all():
-            shares = softmax(np.stack([ours, theirs]))[:, [answer, wanted]].tolist()
-            yield Flip(image.path, image.label, answer, wanted, *map(tuple, shares))
-
-
-def wilson_lower(events: float, trials: float) -> float:
-    """The lower end of the 95% Wilson interval for a proportion."""
-    spread = Z_95 * math.sqrt(events * (trials - events) / trials + Z_95**2 / 4)
-    return (events + Z_95**2 / 2 - spread) / (trials + Z_95**2)
-
-
-@dataclass(frozen=True)
-class _Limit:
-    """A limit on the rate of `bad` events in `trials`.
-
-    For a paired difference, such as the drop in top-1, `good` events offset the bad ones.
-    """
-
-    name: str
-    allowed: float
-    trials: int
-    bad: int
-    good: int | None = None
-
-    @property
-    def rate(self) -> float:
-        return (self.bad - (self.good or 0)) / self.trials
-
-    def lower_bound(self, growth: float = 1) -> float:
-        """The rate's 95% lower bound, for a sample `growth` times this size with the same rates."""
-        if self.good is None:
-            return wilson_lower(self.bad * growth, self.trials * growth)
-        # Only images where the two differ carry information: bound the share of those lost.
-        differing = self.bad + self.good
-        share = wilson_lower(self.bad * growth, differing * growth)
-        return (2 * share - 1) * differing / self.trials
-
-    def more_images(self) -> int:
-        """How many more images would put the whole interval past the limit, if the rate holds."""
-        growth = 1.05
-        while self.lower_bound(growth) <= self.allowed and growth < 1e9:
-            growth *= 1.05
-        return math.ceil(self.trials * (growth - 1))
-
-    def __str__(self) -> str:
-        if self.name == "agreement":
-            return f"agreement {1 - self.rate:.2%} is under {1 - self.allowed:.1%}"
-        return f"top-1 drops {100 * self.rate:.2f} points, over {100 * self.allowed:.1f}"
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)

@@ -1,3 +1,4 @@
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.serving import running
@@ -30,3 +31,44 @@ def test_page_asks_for_the_key(page, pets, files, monkeypatch):
         page.press("#key", "Enter")
         page.evaluate(DROP, ["a.png", list(files[0])])
         expect(page.locator("li")).to_have_count(5)
+
+
+def test_a_wrong_key_is_named_and_the_card_is_retried(page, pets, files, monkeypatch):
+    monkeypatch.setenv("VITFORGE_API_KEY", "secret")
+    with running({"pets": pets}) as client:
+        page.goto(client.url)
+        page.evaluate(DROP, ["a.png", list(files[0])])
+        expect(page.locator(".error")).to_have_text("Enter the server's API key.")
+        for key in ("wrong", "clé…", "secret"):
+            page.fill("#key", key)
+            page.press("#key", "Enter")
+            expect(page.locator("#notice")).to_have_text(
+                "" if key == "secret" else "The server refused that API key."
+            )
+        expect(page.locator("li")).to_have_count(5)
+
+
+def test_outages_get_a_sentence_and_another_try(page, client, files):
+    page.goto(client.url)
+    expect(page.locator("option")).to_have_count(1)
+    page.route("**/v*/**", lambda route: route.abort())
+    page.evaluate(DROP, ["a.png", list(files[0])])
+    expect(page.locator(".error")).to_contain_text("The server cannot be reached")
+    page.route("**/v*/**", lambda route: route.fulfill(status=502, body="<html>Bad Gateway"))
+    page.click("article button")
+    expect(page.locator(".error")).to_contain_text("answered with status 502")
+    page.unroute_all()
+    expect(page.locator("li")).to_have_count(5, timeout=20_000)
+
+
+def test_a_tiff_gets_a_placeholder_and_a_folder_a_sentence(page, client, images, tmp_path):
+    Image.open(images / "000.png").save(tmp_path / "scan.tiff")
+    page.goto(client.url)
+    page.set_input_files("#files", tmp_path / "scan.tiff")
+    expect(page.locator("li")).to_have_count(5)
+    expect(page.locator(".placeholder")).to_be_visible()
+    browser = page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(images)], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        browser.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 100, "data": data})
+    expect(page.locator(".error")).to_contain_text("This is a folder")

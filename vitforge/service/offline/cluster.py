@@ -19,7 +19,7 @@ from vitforge.engines.request import Request
 from vitforge.errors import EngineError, InputError, UnavailableError, VitforgeError
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.offline.entries import Entry
-from vitforge.service.offline.rows import EngineFacts, Row, classify
+from vitforge.service.offline.rows import EngineFacts, Result, Work, classify
 
 log = logging.getLogger(__name__)
 
@@ -61,15 +61,15 @@ class Cluster:
         )
 
     def classify(
-        self, count: int, entries: Iterable[Entry], top_k: int, has_urls: bool
-    ) -> Generator[tuple[Entry, Row], None, None]:
+        self, count: int, entries: Iterable[Entry], work: Work
+    ) -> Generator[Result, None, None]:
         """In any order. Ray runs a lost worker's blocks again."""
         import pyarrow as pa
 
-        ray, size = (
-            self._ray,
-            int(np.clip(count // (self._actors * BLOCKS_PER_ACTOR), *BLOCK_IMAGES)),
-        )
+        ray, (fewest, most) = self._ray, BLOCK_IMAGES
+        if work.file_fields or "outputs" in work.fields:  # each result may take megabytes
+            most = fewest
+        size = int(np.clip(count // (self._actors * BLOCKS_PER_ACTOR), fewest, most))
         # Each block is one opaque cell. Ray's object store spills them, so the driver stays small.
         blocks = [ray.put(pa.table({"cell": [pickle.dumps(x)]})) for x in batched(entries, size)]
         with self._explained():
@@ -78,7 +78,7 @@ class Cluster:
             results = dataset.map_batches(
                 _Actor,
                 batch_size=None,
-                fn_constructor_args=(self._choice, self.engine, top_k, has_urls),
+                fn_constructor_args=(self._choice, self.engine, work),
                 compute=ray.data.ActorPoolStrategy(min_size=1, max_size=self._actors),
                 **self._resources,
             )
@@ -129,15 +129,15 @@ def open_cluster(
 class _Actor:
     """Our own errors go back as values, so that Ray neither retries them nor buries them."""
 
-    def __init__(self, choice: Choice, engine: EngineFacts, top_k: int, has_urls: bool) -> None:
-        self._choice, self._engine, self._settings = choice, engine, (top_k, has_urls)
+    def __init__(self, choice: Choice, engine: EngineFacts, work: Work) -> None:
+        self._choice, self._engine, self._work = choice, engine, work
 
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         return {"cell": [pickle.dumps(self._answer(pickle.loads(cell))) for cell in block["cell"]]}
 
-    def _answer(self, entries: list[Entry]) -> list[tuple[Entry, Row]] | VitforgeError:
+    def _answer(self, entries: list[Entry]) -> list[Result] | VitforgeError:
         try:
-            return list(classify(self._classifier, entries, *self._settings))
+            return list(classify(self._classifier, entries, self._work))
         except VitforgeError as error:
             return _on_this_node(error)
 

@@ -9,7 +9,7 @@ import logging
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ import msgspec
 
 from vitforge.errors import InputError
 from vitforge.service.offline.entries import Entry
-from vitforge.service.offline.formats import Writer
 from vitforge.service.offline.listing import Listing
 from vitforge.service.offline.migration import migrate
 from vitforge.service.offline.refreshing import Earlier, look_again
-from vitforge.service.offline.rows import Row, as_text
+from vitforge.service.offline.result_files import SCHEMA, ResultFiles
+from vitforge.service.offline.rows import Result, Row, as_text
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 # vouch for that: the image was not read, or is stale. `listed` is its number in this run's listing,
 # and `pending` is whether this run has still to classify it. `written` has the hashes that the
 # output has had, and whether each got as far as taking the output's name.
-_SCHEMA = """
+_SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 BEGIN EXCLUSIVE;
@@ -40,6 +40,7 @@ CREATE TABLE IF NOT EXISTS inputs (
     id INTEGER PRIMARY KEY, identity UNIQUE, path, version,
     answer, error_kind, fault, listed, pending DEFAULT 0
 );
+{SCHEMA}
 COMMIT;
 """
 # An entry with no version keeps its answer for now, but is pending until its version is known.
@@ -63,7 +64,7 @@ class Journal:
         if was_written and not output.exists():  # deleting the output asks for a fresh start
             self._clear()
 
-    def require_job(self, model: str, top_k: int) -> None:
+    def require_job(self, model: str, top_k: int | None) -> None:
         """`model` is a classifier's fingerprint."""
         if not self._db.execute("SELECT 1 FROM inputs WHERE answer IS NOT NULL").fetchone():
             self._clear()
@@ -71,14 +72,21 @@ class Journal:
                 self._db.execute("INSERT INTO job VALUES (?, ?)", (model, top_k))
         held_model, held_top_k = self._db.execute("SELECT model, top_k FROM job").fetchone()
         if (held_model, held_top_k) != (model, top_k):
-            how = "another model or precision" if held_model != model else f"--top-k {held_top_k}"
+            how = f"--top-k {held_top_k}" if held_top_k else "a run with no --top-k"
+            how = "another model or precision" if held_model != model else how
             raise InputError(
                 f"{self._output} has results from {how}, and the two must not mix. Name another "
                 f"output, or delete it and {journal_path(self._output)} to start afresh."
             )
 
-    def enlist(self, listing: Listing) -> int:
-        """Add this run's images to the earlier runs', and return how many are left to do."""
+    def result_files(self, folder: Path, fields: list[str]) -> ResultFiles:
+        return ResultFiles(self._db, folder, self._output, fields)
+
+    def enlist(self, listing: Listing, files: ResultFiles | None = None) -> int:
+        """Add this run's images to the earlier runs', and return how many are left to do.
+
+        An image is done again if one of its `files` is missing.
+        """
         with self._db as db:
             db.execute("UPDATE inputs SET listed = NULL, pending = 0")
             db.executemany(
@@ -90,14 +98,20 @@ class Journal:
             )
             db.execute("DELETE FROM inputs WHERE answer IS NULL AND listed IS NULL")
             self._refresh(listing)
+            if files:
+                files.start_below(listing)
+                done = "listed IS NOT NULL AND NOT pending AND error_kind IS NULL"
+                for id, identity in self._select("identity", done):
+                    if not files.are_there(identity):
+                        db.execute("UPDATE inputs SET pending = 1 WHERE id = ?", [id])
         return self._db.execute("SELECT count(*) FROM inputs WHERE pending").fetchone()[0]
 
     def pending(self, listing: Listing) -> Iterator[Entry]:
         return (listing.entry(number) for _, number in self._select("listed", "pending"))
 
-    def record(self, results: Iterable[tuple[Entry, Row]]) -> None:
+    def record(self, results: Iterable[Result]) -> None:
         with self._db as db:
-            for entry, row in results:
+            for entry, row, _ in results:
                 if row.error_kind == "read":
                     changes, values = "fault = ?", list[object]([row.error])
                 else:
@@ -110,11 +124,11 @@ class Journal:
         """Rows by their kind of error."""
         return Counter(kind for (kind,) in self._db.execute(f"SELECT {_KIND} FROM inputs"))
 
-    def write_output(self, write: Writer, classes_per_row: int) -> None:
+    def write_output(self, write: Callable[[Path, Iterable[Row]], None]) -> None:
         output = self._output
         partial = output.with_name(f"{journal_path(output).name}.partial")
         try:
-            write(partial, self._rows(), classes_per_row)
+            write(partial, self._rows())
             with partial.open("ab") as file:
                 os.fsync(file.fileno())
             with self._db as db:

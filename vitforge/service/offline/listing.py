@@ -27,9 +27,15 @@ _INSERT = f"INSERT OR IGNORE INTO found VALUES (?, ?, ?{', ?' * len(Entry._field
 
 
 class Listing:
-    """In the order given, each folder and glob sorted. Kept on disk, so of any size."""
+    """In the order given, each folder and glob sorted. Kept on disk, so of any size.
 
-    def __init__(self, paths: Sequence[Place], list_files: Sequence[Place] = ()) -> None:
+    Files in the folder `own` are the job's results, and are left out.
+    """
+
+    def __init__(
+        self, paths: Sequence[Place], list_files: Sequence[Place] = (), own: Path | None = None
+    ) -> None:
+        self._own = (os.path.join(os.path.realpath(own), ""),) if own else ()
         texts = [os.fspath(path) for path in paths]
         # Only when alone: a shell's `photos/*` may bring in a README.txt.
         if len(texts) == 1 and texts[0].lower().endswith(lists.SUFFIXES) and not is_url(texts[0]):
@@ -82,6 +88,8 @@ class Listing:
     def _add(self, source: int, name: str, ranked: Iterable[tuple[Any, Any, Entry]]) -> None:
         before = self._count
         for rank, once, entry in ranked:
+            if entry.identity.startswith(self._own):
+                continue
             self.has_urls |= bool(entry.storage)
             columns = (self._told_apart(entry) if entry.storage == WEB else entry).columns()
             self._count += self._db.execute(_INSERT, (source, rank, once, *columns)).rowcount

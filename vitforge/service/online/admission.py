@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from vitforge.bundle import ModelSpec
 from vitforge.options import Limits
+from vitforge.outputs import batch_limit
 
 # A request's own objects and socket buffers, so that tiny ones are bounded too.
 _OVERHEAD = 16 << 10
@@ -29,13 +30,17 @@ def image_bytes(model: ModelSpec) -> int:
 
 
 def limits_for(models: Iterable[ModelSpec], given: dict[str, int]) -> Limits:
-    """Raise the limits that the user did not set, until each model's full raw batch fits."""
+    """Raise the limits that the user did not set, until each model's full raw batch fits.
+
+    Of very large outputs, such as segmentation logits, only `batch_limit` images' need to fit.
+    """
     usual = Limits()
     body, images, queued = usual.max_body_bytes, usual.max_images, usual.max_queued_bytes
     for model in models:
         images = max(images, model.max_batch)
         body = max(body, model.max_batch * image_bytes(model) + (1 << 20))
-        queued = max(queued, 2 * (body + 4 * model.max_batch * sum(model.output_widths)))
+        replies = min(model.max_batch, batch_limit(model.output_shapes))
+        queued = max(queued, 2 * (body + 4 * replies * sum(model.output_widths)))
     queued = max(queued, 2 * given.get("max_body_bytes", 0))
     return replace(Limits(body, usual.max_pixels, images, queued), **given)
 

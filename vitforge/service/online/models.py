@@ -1,12 +1,12 @@
 """One bundle as the server holds it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vitforge.errors import DeviceLostError
 from vitforge.names import INPUT
-from vitforge.outputs import Outputs, join_batches
+from vitforge.outputs import batch_limit
 from vitforge.runtime.batcher import Job
 from vitforge.runtime.classifier import Classifier
 from vitforge.runtime.scheduler import Scheduler
@@ -26,9 +26,10 @@ class ServedModel:
     ) -> None:
         self.name, self.classifier, self.spec = name, classifier, classifier.model
         self.metrics = ModelMetrics(metrics, name)
-        self.labels = () if self.spec.classes.are_numbered else self.spec.classes.names
+        is_named = classifier.task.has_classes and not self.spec.classes.are_numbered
+        self.labels = self.spec.classes.names if is_named else ()
         for replica in classifier.replicas:
-            replica.check(serving_batches(replica.step))
+            replica.check(serving_batches(min(replica.step, batch_limit(self.spec.output_shapes))))
             metrics.ready.labels(name, replica.device).set_function(lambda r=replica: not r.fault)  # type: ignore[misc]
         self.scheduler = Scheduler(
             self.spec, classifier.replicas, max_pixels=max_pixels, observer=self.metrics.batch_ran
@@ -39,11 +40,18 @@ class ServedModel:
         """Why it is not ready. While any replica is left, it still answers."""
         return next((replica.fault for replica in self.classifier.replicas if replica.fault), None)
 
-    async def gather(self, jobs: Sequence[Job]) -> Outputs:
-        """The jobs' rows. If one fails, or the client leaves, the others are dropped."""
+    async def gather(
+        self, jobs: Sequence[Job], on_result: Callable[[Any], None] | None = None
+    ) -> list[Any]:
+        """The jobs' results. If one fails, or the client leaves, the others are dropped."""
         self.metrics.depth.inc(images := sum(job.size for job in jobs))
         try:
-            return join_batches([await asyncio.wrap_future(job) for job in jobs])
+            results = []
+            for job in jobs:
+                results.append(await asyncio.wrap_future(job))
+                if on_result:
+                    on_result(results[-1])
+            return results
         finally:
             self.metrics.depth.dec(images)
             for job in jobs:

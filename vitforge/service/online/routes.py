@@ -49,6 +49,7 @@ class Routes:
         get("/v2/models/stats", self._statistics)
         for model in ("/models/{name:[^/]+}", "/models/{name:[^/]+}/versions/{version}"):
             post(f"/v2{model}/infer", self._accounted(inference.infer))
+            post(f"/v1{model}/predict", self._accounted(inference.predict))
             post(f"/v1{model}/classify", self._accounted(inference.classify))
             get(f"/v2{model}", self._metadata)
             get(f"/v2{model}/config", self._config)

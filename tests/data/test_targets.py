@@ -39,7 +39,7 @@ def targets(read, folder, classes, text, **options):
         "a.jpg 0 1\nb.jpg\nc.jpg 2",
         "a.jpg 1 1 0\nb.jpg 0 0 0\nc.jpg 0 0 1",
         "a.jpg,cat\na.jpg,dog\nb.jpg,\nc.jpg,guinea pig",
-        ",file,dog,fold,guinea pig,cat\n0,a.jpg,1,3,0,1.0\n1,b.jpg,0,4,0,0\n2,c.jpg,FALSE,5,TRUE,0",
+        ",file,dog,fold,guinea pig,cat\n0,a.jpg,1E+00,3,0,1.0\n1,b.jpg,0,4,0,0\n2,c.jpg,FALSE,5,TRUE,0",
         "file,y\na.jpg,\"['cat', 'dog']\"\nb.jpg,[]\nc.jpg,['guinea pig']",
         "file,y\na.jpg,[1. 1. 0.]\nb.jpg,[0. 0. 0.]\nc.jpg,[0. 0. 1.]",
         '{"a.jpg": ["cat", "dog"], "b.jpg": [], "c.jpg": ["guinea pig"]}',
@@ -58,6 +58,7 @@ def test_label_sets_as_people_write_them(folder, text):
         ("file,cat,dog,guinea pig\na.jpg,1,-1,0", "line 2: '-1' is neither"),
         ("a.jpg,cat bird", "'bird' is not a class"),
         ("a.jpg 1 0 0\nb.jpg 1 0", "line 1: it has 3 flags"),
+        ("file,labels\na.jpg,\nb.jpg,", "no row has a label"),
         ("a.jpg 1 3", "class 3 does not exist"),
     ],
 )

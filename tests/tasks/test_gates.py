@@ -219,7 +219,7 @@ def test_miou_is_taken_at_the_labels_size_and_a_lost_class_fails(tmp_path):
 def test_the_worst_output_is_named_and_one_that_is_all_zero_is_no_failure():
     gate = PRECISIONS["fp16"].gate
     right = {"boxes": normal(32, 4), "logits": normal(32, 9), "unused": np.zeros((32, 1))}
-    for ours, reason in ((right, "within"), (right | {"boxes": 2 * right["boxes"]}, "in boxes")):
+    for ours, reason in ((right, "within"), (right | {"boxes": 2 * right["boxes"]}, "'boxes'")):
         comparison = Comparison(task_of(model := spec("tensors", (9,))).metrics(model, gate))
         comparison.add([None] * 32, ours, right)
         assert reason in judge(comparison, gate, random_weights=False).reason

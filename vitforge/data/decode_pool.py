@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from vitforge import host
-from vitforge.data.decoding import MAX_PIXELS, ImageInput
+from vitforge.data.decoding import MAX_PIXELS, ImageInput, decode
 from vitforge.data.preprocess import Pixels, Preprocess
 from vitforge.errors import ImageError
 
@@ -37,8 +37,16 @@ class DecodePool:
 
     def pixels(self, source: ImageInput) -> Pixels:
         """Decode and preprocess one image on the calling thread, once a core is free."""
+        return self.pixels_and_size(source)[0]
+
+    def pixels_and_size(self, source: ImageInput) -> tuple[Pixels, tuple[int, int]]:
+        """The same, with the upright picture's own width and height."""
+        recipe = self._preprocess
         with self._cores:
-            return self._preprocess(source, self._max_pixels)
+            picture = decode(
+                source, self._max_pixels, bit_depth=recipe.bit_depth, background=recipe.background
+            )
+            return recipe.fit_image(picture), picture.size
 
     def close(self) -> None:
         """Drop the work that has not started, and wait for the rest."""

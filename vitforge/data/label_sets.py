@@ -10,7 +10,7 @@ from vitforge.data.classes import Classes
 from vitforge.data.folders import ImageFile, find_images
 from vitforge.data.image_names import as_typed
 from vitforge.data.label_rows import Row, list_items
-from vitforge.data.label_table import COLD, HOT, ImageTable
+from vitforge.data.label_table import ImageTable
 from vitforge.data.label_values import LabelReader
 from vitforge.data.labels import LabelFile, folder_of, open_label_file, warn_of_unlabelled
 from vitforge.errors import InputError
@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 LabelSet = frozenset[int]
 
-_YES, _NO = (*HOT, "1.", "1,0", "yes"), (*COLD, "0.", "0,0", "no")
+# Spreadsheets write 1 as 1.0, 1,0 or 1E+00, and NumPy as 1. or 1.000e+00.
+_FLAG = re.compile(r"(?P<yes>true|yes|1([.,]0*)?(e\+?0+)?)|false|no|0([.,]0*)?(e\+?0+)?", re.I)
 _LIST_HEADINGS = ("labels", "tags", "classes")
 # Tried in turn on text that is not one class's name, since a name may hold any of them.
 _SEPARATORS = (r"[;|]", r",", r"\s+")
@@ -55,6 +56,9 @@ def _many_classes(file: LabelFile, classes: Classes, options: LabelOptions) -> d
         return [item for column in columns for item in _split(row.cell(column), classes)]
 
     lists = file.each_row(items)
+    if not any(lists):
+        with file.at():
+            raise InputError("no row has a label. List each image's classes after its name.")
     are_flags = all(len(each) == count and all(map(_is_flag, each)) for each in lists)
     if flags or (are_flags and not options.label_values):
         return file.by_image(lambda row: frozenset(n for n, x in enumerate(items(row)) if _flag(x)))
@@ -147,10 +151,10 @@ def _yes_or_no(texts: set[str], classes: Classes) -> Callable[[str], bool] | Non
 
 
 def _is_flag(text: str) -> bool:
-    return text.casefold() in _YES + _NO
+    return _FLAG.fullmatch(text) is not None
 
 
 def _flag(text: str) -> bool:
-    if not _is_flag(text):
+    if not (match := _FLAG.fullmatch(text)):
         raise InputError(f"{text!r} is neither 0 nor 1. Write one of those, or remove the line.")
-    return text.casefold() in _YES
+    return match["yes"] is not None

@@ -12,7 +12,7 @@ from vitforge.options import LabelOptions
 _LABEL = "label"
 # What pandas calls its row numbers once a table has been saved, read and saved again.
 _ROW_NUMBERS = "unnamed: 0"
-HOT, COLD = ("1", "1.0", "true"), ("0", "0.0", "false")
+_HOT, _COLD = ("1", "1.0", "true"), ("0", "0.0", "false")
 
 
 class ImageTable:
@@ -158,8 +158,8 @@ class LabelTable:
         self._table.require_headed(row)
         cells = [row.cell(column) for column in self._label_columns]
         if len(cells) > 1:
-            hot = [c for c in self._label_columns if row.cell(c).casefold() not in COLD]
-            if len(hot) != 1 or row.cell(hot[0]).casefold() not in HOT:
+            hot = [c for c in self._label_columns if row.cell(c).casefold() not in _COLD]
+            if len(hot) != 1 or row.cell(hot[0]).casefold() not in _HOT:
                 raise InputError("one-hot columns need one 1 in a row, and 0 in all the others.")
             return self._table.heading(hot[0])
         if not any(cells):
@@ -175,7 +175,7 @@ class LabelTable:
                 f"more than one column could be the label: {table.listed(others)}. Head the right "
                 "one `label`, or choose with --label-column. Head one-hot columns by class name."
             )
-        is_flag = len(others) == 1 and all(row.cell(others[0]) in HOT + COLD for row in table.rows)
+        is_flag = len(others) == 1 and all(row.cell(others[0]) in _HOT + _COLD for row in table.rows)
         if is_flag and not headings[0].isdecimal() and classes.find(headings[0]) is not None:
             raise InputError(
                 f"{table.listed(others)} is headed by a class, so 1 could mean that class or index "

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from vitforge.data.decode_pool import DecodePool, results_in_order
-from vitforge.data.folders import Sample
+from vitforge.data.folders import Sample, Target
 from vitforge.data.preprocess import Pixels, Preprocess
 from vitforge.errors import ImageError, InputError
 
@@ -33,6 +33,7 @@ class LoadedImage:
     label: int | None
     fingerprint: str
     path: Path
+    target: Target | None = None
 
 
 class DistinctImages:
@@ -58,7 +59,7 @@ class DistinctImages:
             fingerprint = hashlib.sha256(pixels.data).hexdigest()[:16]
             if fingerprint not in self.fingerprints:
                 self.fingerprints.add(fingerprint)
-                yield LoadedImage(pixels, file.label, fingerprint, file.path)
+                yield LoadedImage(pixels, file.label, fingerprint, file.path, file.target)
         if not self.fingerprints:
             raise InputError(
                 f"None of the {len(self._files)} images can be read. Give other images."

@@ -94,4 +94,4 @@ def _where(comparison: Comparison) -> str:
     """Names the output with the largest error, if there are several."""
     errors, references = comparison.squared_error, comparison.squared_reference
     worst = max(references, key=lambda name: errors[name] / (references[name] or 1))
-    return f" in {worst}" if len(references) > 1 else ""
+    return f" in the output {worst!r}" if len(references) > 1 else ""

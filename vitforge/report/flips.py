@@ -41,7 +41,7 @@ def flips_page(
 def _pictures(model: ModelSpec, flip: Flip) -> dict[str, Image.Image]:
     """By caption: the input that the model saw, or each mask over it and where they differ."""
     try:
-        pixels = model.preprocess(flip.path)
+        pixels = model.preprocess.as_rgb(model.preprocess(flip.path))
     except ImageError:  # it has gone since it was judged
         pixels = np.full((*model.preprocess.size, 3), 128, np.uint8)
     picture = Image.fromarray(pixels)

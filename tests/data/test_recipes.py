@@ -60,7 +60,9 @@ def test_options_give_the_librarys_pixels(name):
 def test_a_transform_is_found(name):
     transform, options = TRANSFORMS[name]
     if options.get("resizer") == "torchvision-v1":
-        with pytest.raises(InputError, match="resizes in floating point.*accept `--preprocess crop"):
+        with pytest.raises(
+            InputError, match=r"resizes in floating point.*accept `--preprocess crop"
+        ):
             recipe_of_transform(transform, {})
         return
     assert_same_pixels(found := recipe_of_transform(transform, {}), transform)

@@ -39,7 +39,8 @@ def targets(read, folder, classes, text, **options):
         "a.jpg 0 1\nb.jpg\nc.jpg 2",
         "a.jpg 1 1 0\nb.jpg 0 0 0\nc.jpg 0 0 1",
         "a.jpg,cat\na.jpg,dog\nb.jpg,\nc.jpg,guinea pig",
-        ",file,dog,fold,guinea pig,cat\n0,a.jpg,1E+00,3,0,1.0\n1,b.jpg,0,4,0,0\n2,c.jpg,FALSE,5,TRUE,0",
+        ",file,dog,fold,guinea pig,cat\n0,a.jpg,1E+00,3,0,1.0\n"
+        "1,b.jpg,0,4,0,0\n2,c.jpg,FALSE,5,TRUE,0",
         "file,y\na.jpg,\"['cat', 'dog']\"\nb.jpg,[]\nc.jpg,['guinea pig']",
         "file,y\na.jpg,[1. 1. 0.]\nb.jpg,[0. 0. 0.]\nc.jpg,[0. 0. 1.]",
         '{"a.jpg": ["cat", "dog"], "b.jpg": [], "c.jpg": ["guinea pig"]}',

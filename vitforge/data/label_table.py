@@ -175,7 +175,9 @@ class LabelTable:
                 f"more than one column could be the label: {table.listed(others)}. Head the right "
                 "one `label`, or choose with --label-column. Head one-hot columns by class name."
             )
-        is_flag = len(others) == 1 and all(row.cell(others[0]) in _HOT + _COLD for row in table.rows)
+        is_flag = len(others) == 1 and all(
+            row.cell(others[0]) in _HOT + _COLD for row in table.rows
+        )
         if is_flag and not headings[0].isdecimal() and classes.find(headings[0]) is not None:
             raise InputError(
                 f"{table.listed(others)} is headed by a class, so 1 could mean that class or index "

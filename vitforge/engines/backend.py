@@ -55,10 +55,6 @@ class Backend(Protocol):
         """
         return
 
-    def precisions_on(self, gpu_index: int = 0) -> tuple[str, ...]:
-        """Those of its precisions that it can build for this machine's device."""
-        return self.precisions
-
     def build_target(self, gpu_index: int = 0) -> Target:
         """Where an engine built here is valid: by default, on this hardware and version only.
 

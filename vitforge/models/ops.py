@@ -53,13 +53,13 @@ def adaptive_pool(feature_map: Tensor, bins: int) -> Tensor:
         kernel = (rows // bins, columns // bins)
         return F.avg_pool2d(feature_map.permute(0, 3, 1, 2), kernel).permute(0, 2, 3, 1)
     # Bins overlap and differ in size, which ONNX's AveragePool cannot express.
-    by_row = _pooling_matrix(rows, bins, feature_map.device).to(feature_map.dtype)
-    by_column = _pooling_matrix(columns, bins, feature_map.device).to(feature_map.dtype)
+    by_row = pooling_matrix(rows, bins, feature_map.device).to(feature_map.dtype)
+    by_column = pooling_matrix(columns, bins, feature_map.device).to(feature_map.dtype)
     pooled = by_row.matmul(feature_map.reshape(-1, rows, columns * width))
     return by_column.matmul(pooled.reshape(-1, bins, columns, width))
 
 
-def _pooling_matrix(length: int, bins: int, device: torch.device) -> Tensor:
+def pooling_matrix(length: int, bins: int, device: torch.device) -> Tensor:
     """[bins, length]; bin i spans floor(i * length / bins) to ceil((i + 1) * length / bins)."""
     position, bin_ = torch.arange(length, device=device), torch.arange(bins, device=device)[:, None]
     inside = ((position + 1) * bins > bin_ * length) & (position * bins < (bin_ + 1) * length)

@@ -27,8 +27,8 @@ from vitforge.errors import (
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.fused_program import add_program
-from vitforge.pipeline.remaking import remake_overflowing_graphs
 from vitforge.pipeline.isolation import holder_for
+from vitforge.pipeline.remaking import remake_overflowing_graphs
 from vitforge.progress import track
 from vitforge.report.summary import Summary, summarise
 

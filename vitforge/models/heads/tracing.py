@@ -23,7 +23,7 @@ from vitforge import graphs, host
 from vitforge.errors import InputError
 from vitforge.models.heads.live import LiveModule
 from vitforge.models.heads.taps import Site, Tap, feeding
-from vitforge.models.ops import _pooling_matrix as pooling_matrix
+from vitforge.models.ops import pooling_matrix
 from vitforge.names import HEAD_PREFIX, NORMALISED, head_input_name
 
 log = logging.getLogger(__name__)
@@ -124,11 +124,11 @@ def _adaptive_avg_pool2d(x: Tensor, output_size: Any) -> Tensor:
     sides = [(side, bins or side) for side, bins in zip(x.shape[2:], wanted, strict=True)]
     if all(side % bins == 0 for side, bins in sides):
         return F.adaptive_avg_pool2d(x, output_size)
-    by_row, by_column = (_pooling_matrix(side, bins) for side, bins in sides)
+    by_row, by_column = (_constant_pooling_matrix(side, bins) for side, bins in sides)
     return by_row @ x @ by_column.T
 
 
-def _pooling_matrix(side: int, bins: int) -> Tensor:
+def _constant_pooling_matrix(side: int, bins: int) -> Tensor:
     return pooling_matrix(side, bins, torch.device("cpu")).float()
 
 

@@ -10,6 +10,7 @@ from vitforge.engines.head_graphs import joined
 from vitforge.export.fp16 import to_fp16
 from vitforge.export.head_fp16 import head_to_fp16
 from vitforge.export.tracing import trace
+from vitforge.export.upsampled_convs import convolve_before_upsampling
 from vitforge.models.pixels import PixelModel
 from vitforge.names import HEAD_PREFIX, NORMALISED
 
@@ -19,10 +20,10 @@ def trace_backbone(folded: PixelModel, spec: ModelSpec) -> ir.Model:
 
 
 def standalone_head(head: bytes, spec: ModelSpec) -> bytes:
-    """If it reads the normalised image, it is changed to read the engine's input instead."""
-    model = graphs.parse(head)
+    """The head as a bundle holds it. It reads the engine's input for the normalised image."""
+    model = convolve_before_upsampling(graphs.parse(head))
     if all(value.name != NORMALISED for value in model.graph.inputs):
-        return head
+        return graphs.serialise(model)
     recipe = spec.preprocess
     normalising = PixelModel(nn.Identity(), recipe.mean, recipe.std, input=spec.input)
     first = trace(normalising, _example(spec), [NORMALISED])

@@ -52,8 +52,9 @@ class LiveModule(nn.Module):
 
     def _as_tuple(self, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
         # The reshape puts back a batch of one that the module squeezed away.
-        shapes = self.shapes.values()
-        return tuple(x.float().reshape(-1, *s) for x, s in zip(named.values(), shapes, strict=True))
+        # It is left out where it is not needed, since an engine would copy a large output for it.
+        pairs = zip(named.values(), self.shapes.values(), strict=True)
+        return tuple((x if x.shape[1:] == s else x.reshape(-1, *s)).float() for x, s in pairs)
 
 
 def _explained(module: nn.Module, example: Tensor, action: Callable[[], T]) -> T:

@@ -11,7 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
+from benchmarks import peers, upernet
 from benchmarks.cpu_contenders import DYNAMIC, EAGER, OURS, contenders
 from benchmarks.markdown import table
 from vitforge import host, pipeline
@@ -22,10 +24,15 @@ from vitforge.pipeline.sampling import sample_images
 from vitforge.precisions import PRECISIONS
 from vitforge.verify.benchmark import race, wall_clock
 
-MODELS = ("swin_tiny", "swin_small", "swin_v2_tiny", "epvt_tiny", "epvt_large", "pvt_v2_b2_li")
-BATCHES = (1, 8)
+MODELS = (
+    *("swin_tiny", "swin_small", "swin_v2_tiny", "epvt_tiny", "epvt_large", "pvt_v2_b2_li"),
+    upernet.NAME,
+)
+BATCH = 8
 FUSED = f"{OURS} INT8, fused"
 IMAGES_FOR_RANDOM_WEIGHTS = 32
+# UperNet takes seconds an image in PyTorch, and its logits take 157 MB.
+IMAGES_TO_CALIBRATE_UPERNET, IMAGES_TO_JUDGE_UPERNET = 16, 4
 INTRODUCTION = """# Beside the alternatives
 
 `make bench` writes this page. Each model's rows take turns in one process. Figures are images a
@@ -36,59 +43,79 @@ second at the median, from preprocessed pixels with no decoding; the fastest in 
 """
 
 
-def prepare(name: str, options: argparse.Namespace) -> Bundle:
-    """Kept in the work folder, where the next run finds it up to date."""
+def prepare(name: str, options: argparse.Namespace) -> tuple[Bundle, nn.Module]:
+    """The bundle and the plain model. The next run finds the bundle up to date."""
     path = options.work / "-".join(map(str, [name, *(options.size or ())]))
-    try:
-        pipeline.export(name, path, size=options.size)
-    except VitforgeError as error:
-        print(f"{name} gets random weights: {error}", flush=True)
-        pipeline.export(name, path, size=options.size, random_weights=True)
-    pipeline.calibrate(path, options.images)
+    if name == upernet.NAME:
+        upernet.save_with_random_head(source := options.work / f"{name}.source", options.images)
+        pipeline.export(source, path, size=options.size)
+        pipeline.calibrate(path, options.images, max_images=IMAGES_TO_CALIBRATE_UPERNET)
+        plain = upernet.PlainUperNet(source)
+    else:
+        try:
+            pipeline.export(name, path, size=options.size)
+        except VitforgeError as error:
+            print(f"{name} gets random weights: {error}", flush=True)
+            pipeline.export(name, path, size=options.size, random_weights=True)
+        pipeline.calibrate(path, options.images)
+        plain = peers.plain_model(open_bundle(path))
     pipeline.build(path, device="cpu")
-    return open_bundle(path)
+    return open_bundle(path), plain
 
 
-def section(bundle: Bundle, options: argparse.Namespace) -> tuple[str, list[float]]:
-    """The model's table, and at each batch size the fused engine's speed over the peer's."""
-    model, is_trained = bundle.model, not bundle.model.random_weights
-    limit, labels = (None, options.labels) if is_trained else (IMAGES_FOR_RANDOM_WEIGHTS, None)
+def section(name: str, options: argparse.Namespace) -> tuple[str, list[float]]:
+    """The model's table, and the fused engine's speed over the peer's, alone and in a batch."""
+    bundle, plain = prepare(name, options)
+    model, batch, limit = bundle.model, BATCH, None
+    if name == upernet.NAME:  # one image for each core keeps every contender busy
+        weights, batch = "A trained backbone, a random head", host.core_count()
+        limit = max(batch, IMAGES_TO_JUDGE_UPERNET)
+    elif model.random_weights:
+        weights, limit = "Random weights", IMAGES_FOR_RANDOM_WEIGHTS
+    else:
+        weights = "Trained weights"
+    is_trained = limit is None
+    labels = options.labels if is_trained else None
     sample = sample_images(options.eval or options.images, limit, model, labels)
     images = list(DistinctImages(sample, model.preprocess))
-    images = images[: len(images) // BATCHES[-1] * BATCHES[-1]]  # another shape would recompile
+    images = images[: len(images) // batch * batch]  # another shape would recompile
     pixels = np.stack([image.pixels for image in images])
     truth = np.array([image.label for image in images])
 
-    runs = contenders(bundle, options.work, options.only)
-    parts = np.split(pixels, len(pixels) // BATCHES[-1])
-    logits = {name: np.concatenate(list(map(run, parts))) for name, run in runs.items()}
-    reference = logits[EAGER]
-    errors = {
-        n: np.linalg.norm(x - reference) / np.linalg.norm(reference) for n, x in logits.items()
-    }
+    runs = contenders(bundle, plain, options.work, options.only)
+    parts = np.split(pixels, len(pixels) // batch)
+    reference = np.concatenate(list(map(runs[EAGER], parts)))
+    errors, answers = {}, {}
+    for row, run in runs.items():
+        logits = reference if row == EAGER else np.concatenate(list(map(run, parts)))
+        errors[row] = np.linalg.norm(logits - reference) / np.linalg.norm(reference)
+        answers[row] = logits.argmax(1)
     columns = {"Run as": list(runs), "Logit error": [f"{error:.2g}" for error in errors.values()]}
-    for title, right in {"Agreement": reference.argmax(1), "Top-1": truth}.items():
+    for title, right in {"Agreement": answers[EAGER], "Top-1": truth}.items():
         if is_trained and None not in right:
-            columns[title] = [f"{np.mean(x.argmax(1) == right):.2%}" for x in logits.values()]
+            columns[title] = [f"{np.mean(x == right):.2%}" for x in answers.values()]
 
     verdicts, ratios = [], []
-    for size in BATCHES:
+    for size in (1, batch):
         timers = [partial(wall_clock, partial(run, pixels[:size])) for run in runs.values()]
         speeds = race(timers, size, options.seconds)
         rates = {name: speed.images_per_second for name, speed in zip(runs, speeds, strict=True)}
         fastest = max(rates.values())
         columns[f"Batch {size}"] = [
-            f"**{r:.1f}**" if r == fastest else f"{r:.1f}" for r in rates.values()
+            f"**{figure(r)}**" if r == fastest else figure(r) for r in rates.values()
         ]
         peer = max((n for n in rates if n != DYNAMIC and OURS not in n), key=rates.__getitem__)
         ratios.append(rates[FUSED] / rates[peer])
         verdicts.append(
             f"- Batch {size}: fused is {ratios[-1]:.2f}x {peer}{in_fp32(rates, errors)}."
         )
-    weights = "Trained" if is_trained else "Random"
     rows = table(list(columns), zip(*columns.values(), strict=True))
-    parts = [f"## {model.name}", f"{weights} weights; {len(images)} images.", rows]
+    parts = [f"## {name}", f"{weights}; {len(images)} images.", rows]
     return "\n\n".join([*parts, "\n".join(verdicts)]), ratios
+
+
+def figure(rate: float) -> str:
+    return f"{rate:.1f}" if rate >= 10 else f"{rate:.2f}"
 
 
 def in_fp32(rates: dict[str, float], errors: dict[str, float]) -> str:
@@ -107,14 +134,14 @@ def overview(ratios: dict[str, list[float]]) -> str:
     return (
         "The fused engine against the *peer*: the fastest stock route in each column, apart from\n"
         "dynamic INT8, whose error on trained weights is past the INT8 gate.\n\n"
-        f"{table(['Model', *(f'Batch {size}' for size in BATCHES)], rows)}\n\n"
+        f"{table(['Model', 'One image', 'A batch'], rows)}\n\n"
         f"The geometric mean is {statistics.geometric_mean(every):.2f}x."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", required=True, help="calibrate on these")
+    parser.add_argument("--images", type=Path, required=True, help="calibrate on these")
     parser.add_argument("--eval", help="measure accuracy on these (default: the same)")
     parser.add_argument("--labels")
     parser.add_argument("--model", action="append", help=f"default: {', '.join(MODELS)}")
@@ -131,7 +158,7 @@ def main() -> None:
     sections = [INTRODUCTION.format(machine=host.cpu_description(), versions=versions).strip()]
     ratios = {}
     for name in options.model or MODELS:
-        text, ratios[name] = section(prepare(name, options), options)
+        text, ratios[name] = section(name, options)
         sections.append(text)
         print(text, flush=True)
     sections.insert(1, overview(ratios))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+from torch import nn
 
 import vitforge
 from benchmarks import peers
@@ -26,11 +27,11 @@ OUR_ENGINES = (
 )
 
 
-def contenders(bundle: Bundle, work: Path, only: str = "") -> dict[str, Run]:
-    """Those whose names match `only`, and PyTorch, which is the reference."""
+def contenders(bundle: Bundle, plain: nn.Module, work: Path, only: str = "") -> dict[str, Run]:
+    """Those whose names match `only`, and `plain` in PyTorch, which is the reference."""
     stock, dynamic = (work / f"{bundle.path.name}.{kind}.onnx" for kind in ("stock", "dynamic"))
-    graph = onnx.load_from_string(peers.stock_export(bundle, stock))
-    model = peers.from_pixels(bundle).to(memory_format=torch.channels_last)
+    graph = onnx.load_from_string(peers.stock_export(bundle, stock, plain=plain))
+    model = peers.from_pixels(bundle, plain=plain).to(memory_format=torch.channels_last)
 
     def compiled() -> Run:
         torch.compiler.reset()  # past a few models, it would quietly stop compiling this class

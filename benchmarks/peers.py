@@ -76,21 +76,23 @@ class _HalfPixelModel(PixelModel):
         return self.model((images.half().permute(0, 3, 1, 2) - self.offset) * self.gain).float()
 
 
-def from_pixels(bundle: Bundle, half: bool = False) -> nn.Module:
-    """The plain model behind the same input and output as our engines."""
+def from_pixels(bundle: Bundle, half: bool = False, plain: nn.Module | None = None) -> nn.Module:
+    """The plain model, or `plain`, behind the same input and output as our engines."""
     preprocess = bundle.model.preprocess
     wrapper = _HalfPixelModel if half else PixelModel
-    model = wrapper(plain_model(bundle), preprocess.mean, preprocess.std).eval()
+    model = wrapper(plain or plain_model(bundle), preprocess.mean, preprocess.std).eval()
     return model.half() if half else model
 
 
-def stock_export(bundle: Bundle, path: Path, half: bool = False) -> bytes:
+def stock_export(
+    bundle: Bundle, path: Path, half: bool = False, plain: nn.Module | None = None
+) -> bytes:
     """torch.onnx.export with its defaults and a dynamic batch. Kept at `path` for next time."""
     if not path.exists():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
-                from_pixels(bundle, half),
+                from_pixels(bundle, half, plain),
                 (torch.zeros(bundle.model.input_shape(2), dtype=torch.uint8),),
                 input_names=[INPUT],
                 output_names=[OUTPUT],

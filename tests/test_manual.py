@@ -31,6 +31,7 @@ from vitforge.cli import main
 from vitforge.cli.arguments import make_parser
 from vitforge.data.probes import make_probes
 from vitforge.data.transforms import apply_transform
+from vitforge.engines.table import BACKENDS
 from vitforge.models.loading.sources import resolve
 from vitforge.options import ExportOptions
 
@@ -82,16 +83,19 @@ def write_checkpoints():
 
 
 class Reader:
-    """Types the guide's examples into the working folder. `said` is what each one printed."""
+    """Types the guide's examples into the working folder. `names` are its Python variables."""
 
     def __init__(self, stack):
-        self.said, self.names, self._stack, self._address = [], {}, stack, None
+        self.names, self._stack, self._address = {}, stack, None
 
     def follow(self, heading):
-        for language, text in steps_in(GUIDE[heading]):
-            with redirect_stdout(printed := io.StringIO()):
-                {"sh": self._type, "python": self._run}[language](text)
-            self.said.append(printed.getvalue())
+        """Take a section's steps, and return what the last one printed."""
+        return [self.step(*step) for step in steps_in(GUIDE[heading])][-1]
+
+    def step(self, language, text):
+        with redirect_stdout(printed := io.StringIO()):
+            {"sh": self._type, "python": self._run}[language](text)
+        return printed.getvalue()
 
     def _run(self, code):
         if script := re.match(r"# (\w+\.py)\n", code):
@@ -134,8 +138,7 @@ def deployed_pets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guide")
     with pytest.MonkeyPatch.context() as patch, chdir(folder):
         # Other tests cover the GPU's engines, which take most of the time to build.
-        table = import_module("vitforge.engines.table")
-        on_cpu = [backend for backend in table.BACKENDS if backend.device == "cpu"]
+        on_cpu = [backend for backend in BACKENDS if backend.device == "cpu"]
         patch.setattr("vitforge.engines.request.BACKENDS", on_cpu)
         patch.setattr(import_module("vitforge.pipeline.deploy"), "SECONDS_PER_TIMING", 0.01)
         write_pets(folder / "train", 8, seed=10)
@@ -178,15 +181,11 @@ def test_the_tables_columns_are_those_explained(reader, capsys):
 
 
 def test_packing_serving_and_updating(reader):
-    def served():
-        reader._type(next(x for _, x in steps_in(GUIDE["4. Pack and serve"]) if "curl" in x))
-
+    (request,) = (line for _, line in steps_in(GUIDE["4. Pack and serve"]) if "curl" in line)
     answers = []
     for heading in ("4. Pack and serve", "Update a served model"):
         reader.follow(heading)
-        with redirect_stdout(reply := io.StringIO()):
-            served()
-        (answer,) = json.loads(reply.getvalue())["predictions"]
+        (answer,) = json.loads(reader.step("sh", request))["predictions"]
         with vitforge.load("pets") as classifier:
             (wanted,) = classifier.predict(["photo.jpg"])
         assert answer["labels"][0] == "cat"
@@ -196,10 +195,16 @@ def test_packing_serving_and_updating(reader):
 
 
 def test_image_search_finds_the_picture_and_then_its_class(reader):
-    reader.follow("Image search")
-    found = reader.said[-1].splitlines()
+    found = reader.follow("Image search").splitlines()
     assert found[0] == "1.000 val/cat/3.png"
     assert len(found) == 5 and all("val/cat/" in line for line in found)
+
+    Path("val/cat/3.png").rename("val/cat/moved.png")
+    Path("val/cat/broken.png").write_text("not a picture")
+    assert main(["predict", "search", "val", "-o", "index.parquet"]) == 2
+    *_, search = steps_in(GUIDE["Image search"])
+    found = reader.step(*search)
+    assert found.startswith("1.000 val/cat/moved.png") and "cat/3.png" not in found
 
 
 def test_python(reader):

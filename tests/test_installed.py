@@ -70,7 +70,8 @@ def test_readme_from_top_to_bottom(source, images, calibration_images, tmp_path)
     here = Environment(tmp_path)
     # Borrowing this environment's packages spares downloading torch again.
     (here.packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    save_checkpoint(small_swin(), model := tmp_path / "small.safetensors")
+    save_checkpoint(small_swin(), weights := tmp_path / "small.safetensors")
+    model = f"{weights} --preprocess timm"
     (tmp_path / "calibration").symlink_to(calibration_images)
     (tmp_path / "val").symlink_to(images)
     (tmp_path / "val.txt").write_text("000.png 0\n001.png 1\n")
@@ -79,7 +80,7 @@ def test_readme_from_top_to_bottom(source, images, calibration_images, tmp_path)
     said, address = {}, None
     with ExitStack() as servers:
         for language, text in readme_steps():
-            line = text.partition("  #")[0].strip().replace("swin_tiny", str(model))
+            line = text.partition("  #")[0].strip().replace("swin_tiny", model)
             if language == "python":
                 said["python"] = here.run(shlex.join(["python", "-c", text]))
             elif line.startswith("vitforge serve"):
@@ -90,7 +91,7 @@ def test_readme_from_top_to_bottom(source, images, calibration_images, tmp_path)
             elif line.startswith("make"):
                 # Told that its environment is ready. `make test` is what is running now.
                 ready = f"VENV={sys.prefix} -o {sys.prefix}/has-demo -o {sys.prefix}/has-dev"
-                said[line] = here.run(f"{line} {ready} MODEL={model} ARGS=--version", cwd=source)
+                said[line] = here.run(f"{line} {ready} MODEL='{model}' ARGS=--version", cwd=source)
             else:
                 said[line] = here.run(line, cwd=source if line.startswith("pip") else tmp_path)
     assert str(here.packages) in here.run("python -c 'import vitforge; print(vitforge.__file__)'")

@@ -1,4 +1,4 @@
-"""Swin and EPVT classifiers to verified ONNX Runtime and TensorRT engines.
+"""Swin and EPVT image models to verified, fast engines for the CPU and TensorRT.
 
 `deploy` makes a bundle; `load`, `predict` and `serve` run one. `vitforge.pipeline` has each stage
 on its own.

@@ -68,6 +68,8 @@ def test_limits_are_read_from_the_header_and_admit_200_megapixels(monkeypatch):
         decode(png_claiming(60_000, 60_000))
     Image.new("L", (16_320, 12_240), 77).save(stream := io.BytesIO(), "JPEG")
     assert decode(stream.getvalue()).getpixel((16_319, 12_239)) == (77, 77, 77)
+    with pytest.raises(ImageError, match="16320x12240, and the limit is 1,000 pixels"):
+        decode(stream.getvalue(), 1000)
     monkeypatch.setattr(decoding, "MAX_BYTES", 1000)
     with pytest.raises(ImageError, match="limit is 1,000"):
         decode(stream.getvalue())

@@ -135,13 +135,17 @@ def test_live_module_is_left_as_it_was(tmp_path):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_modified_timm_model_is_caught_not_exported(tmp_path):
+def test_modified_timm_model_is_followed_or_refused(tmp_path):
     model = scramble(timm.create_model("pvt_v2_b0", num_classes=5))
-    pipeline.export(model, tmp_path / "plain", size=(64, 64), preprocess="timm")
-    model.stages[1].blocks[0].mlp.act = torch.nn.ReLU()
-    with pytest.raises(WrongResultError, match="differs from the PyTorch model"):
-        pipeline.export(model, tmp_path / "modified", size=(64, 64), preprocess="timm")
-    assert not (tmp_path / "modified").exists()
+    options = {"size": (64, 64), "preprocess": "timm"}
+    model.stages[3].blocks[1].mlp.act = torch.nn.ReLU()
+    pipeline.export(model, tmp_path / "late", **options)
+    assert list(open_bundle(tmp_path / "late").model.head_inputs) == ["backbone:/stride16"]
+
+    model.stages[0].blocks[0].mlp.act = torch.nn.ReLU()
+    with pytest.raises(WrongResultError, match="stage 1 differs"):
+        pipeline.export(model, tmp_path / "early", **options)
+    assert not (tmp_path / "early").exists()
 
 
 def test_labels_numbered_from_1_are_not_a_pass(deployed, images, tmp_path):

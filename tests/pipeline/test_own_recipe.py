@@ -303,7 +303,9 @@ def test_a_grey_model_with_its_own_head_by_transform_and_by_outputs(photos, tmp_
         ("build", {}, references.MODULE_AND_TRANSFORM),
         ("module", {"expect": file}, references.SAVED_OUTPUTS),
     ):
-        vitforge.deploy(f"{script}:{name}", tmp_path / name, eval=photos, **FP32 | options)
+        vitforge.deploy(
+            f"{script}:{name}", tmp_path / name, eval=photos, task="multilabel", **FP32 | options
+        )
         (report,) = open_bundle(tmp_path / name).manifest.verdicts
         assert (report.verdict, report.reference) == ("pass", reference)
         with vitforge.load(tmp_path / name) as loaded:

@@ -5,6 +5,7 @@ import pytest
 from tests.support.miniatures import small_swin
 from tests.support.tasks import from_pyramid
 from vitforge import pipeline
+from vitforge.engines.onnxruntime.simulation import simulate
 
 NAMES = ["cat", "=dog", "<b>eel"]
 OPTIONS = {
@@ -32,6 +33,9 @@ def bundle_for(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def judged_against_the_graph(monkeypatch):
-    """As where torch is absent: the segmenter's weights alone do not give its outputs."""
+    """The weights of a bundle that `from_pyramid` made do not give its outputs."""
     monkeypatch.delenv("VITFORGE_API_KEY", raising=False)
-    monkeypatch.setattr("vitforge.pipeline.evaluation.PYTORCH", "fp32.onnx")
+    monkeypatch.setattr(
+        "vitforge.models.reference.weights_runner",
+        lambda bundle: simulate(bundle, bundle.require("graph", "fp32")),
+    )

@@ -80,18 +80,13 @@ def test_a_wrong_engine_fails_and_its_flips_are_shown(
 ):
     bundle = shutil.copytree(bundle_for(task), tmp_path / task)
     assert_parity(bundle, images)
-    real = EngineUnderTest.runner.func
+    real = EngineUnderTest.run
 
-    class Shifted:
-        def __init__(self, subject):
-            self.inner = real(subject)
-            self.close = self.inner.close
+    def shifted(subject, batch, crowded=False):
+        outputs = real(subject, batch)
+        return outputs | {"logits": np.roll(outputs["logits"], 1, axis=-1)}
 
-        def run(self, batch, crowded=False):
-            outputs = self.inner.run(batch)
-            return outputs | {"logits": np.roll(outputs["logits"], 1, axis=-1)}
-
-    monkeypatch.setattr(EngineUnderTest.runner, "func", Shifted)
+    monkeypatch.setattr(EngineUnderTest, "run", shifted)
     with pytest.raises(AssertionError, match="fail"):
         assert_parity(bundle, images, show_flips=tmp_path / "flips.html")
     open_alone(page, tmp_path / "flips.html")

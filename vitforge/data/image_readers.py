@@ -5,6 +5,7 @@ raised only for the whole process.
 """
 
 import io
+import struct
 
 from PIL import Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
@@ -28,13 +29,34 @@ def open_image(data: bytes) -> Image.Image:
     for name in FORMATS:
         reader, accepts = Image.OPEN.get(name, (None, None))
         if reader and accepts and accepts(data[:16]) is True:
-            try:
-                return (_Tiff if name == "TIFF" else reader)(io.BytesIO(data), "")
-            except SyntaxError:
-                if name != "JPEG":
-                    raise
-                return _JpegWithoutResolution(io.BytesIO(data), "")
+            if name == "JPEG":
+                return _open_jpeg(data)
+            return (_Tiff if name == "TIFF" else reader)(io.BytesIO(data), "")
     raise UnidentifiedImageError
+
+
+def _open_jpeg(data: bytes) -> Image.Image:
+    stream = io.BytesIO(data)
+    try:
+        return JpegImagePlugin.jpeg_factory(stream, "")
+    except SyntaxError:
+        return _JpegWithoutResolution(io.BytesIO(data), "")
+    except Image.DecompressionBombError:
+        return _open_large_jpeg(data, frame_end=stream.tell())
+
+
+def _open_large_jpeg(data: bytes, frame_end: int) -> Image.Image:
+    """Pillow 13.1 applies its pixel limit as soon as it has read a JPEG's frame header.
+
+    So it is shown a header of one row, and then given the real size and bytes. That header holds
+    its own length (2 bytes), the sample depth (1), height (2), width (2), and n channels (1 + 3n).
+    """
+    lengths = (8 + 3 * channels for channels in (1, 3, 4))
+    length = next(n for n in lengths if data.startswith(n.to_bytes(2, "big"), frame_end - n))
+    height, width = struct.unpack_from(">HH", data, at := frame_end - length + 3)
+    image = _JpegWithoutResolution(io.BytesIO(data[:at] + b"\0\1" + data[at + 2 :]), "")
+    image._size, image.fp = (width, height), io.BytesIO(data)
+    return image
 
 
 class _JpegWithoutResolution(JpegImagePlugin.JpegImageFile):

@@ -34,10 +34,6 @@ class EngineUnderTest:
         self._holder: Holder | None = None
         self._is_open = False
 
-    @property
-    def runner(self) -> Runner:
-        return self
-
     def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         if not isinstance(batch, DeviceArray):
             return self.apply(_run, batch, crowded)

@@ -80,7 +80,7 @@ class Evaluation:
             return self._self_check_failure(engine.artifact, engine.here, fault)
         try:
             return self._known(engine.artifact, engine.here) or self._judge(
-                engine.artifact, engine.here, subject.runner, engine.name
+                engine.artifact, engine.here, subject, engine.name
             )
         except EngineError:
             if not subject.fault:  # the error is the reference's
@@ -96,7 +96,7 @@ class Evaluation:
         engine, decoder = subject.engine, open_decoder(self._draft.model, subject.engine)
         target = decoding_target(engine.here)
         return self._known(engine.artifact, target) or self._judge(
-            *(engine.artifact, target, subject.runner, "decoding on the GPU"),
+            *(engine.artifact, target, subject, "decoding on the GPU"),
             images=(image for image in self._images if suits_gpu(encoded(image.path))),
             from_files=lambda paths: decoder([read_file(path, str(path)) for path in paths]),
         )

@@ -113,6 +113,12 @@ def test_our_swin_in_window_order_gives_an_embedding(tmp_path):
     assert list(spec.head_inputs) == ["backbone:/stride8"]
 
 
+def test_a_projection_is_part_of_the_embedding(tmp_path):
+    model = nn.Sequential(timm_swin(), nn.Linear(WIDTH, 7))
+    spec = assert_same_outputs(model, tmp_path, output="embedding")
+    assert spec.output_shapes == {"embedding": (7,)}
+
+
 def test_lora_is_merged(tmp_path):
     model = peft.get_peft_model(timm_swin(num_classes=5), peft.LoraConfig(target_modules=["qkv"]))
     assert assert_same_outputs(model, tmp_path).head_inputs is None

@@ -47,7 +47,7 @@ def split_module(
     needs_main_output: bool,
 ) -> Split:
     """`found` holds the module's tensors. `needs_main_output` says that a task will read one."""
-    tensors, others = _candidates(found, config)
+    tensors, others = _candidates(found, config, output)
     pixels = make_probes(config.size, _EXAMPLES)
     example = torch.from_numpy(Preprocess(config.size, config.size).normalise(pixels))
     live = LiveModule(module, example)
@@ -71,9 +71,10 @@ def split_module(
     wants_backbone = output == "pyramid" or (output == "embedding" and gives_maps)
     if missing and (wants_backbone or len(missing) == len(maps)):
         raise WrongResultError(
-            f"The module's stage {missing[0] + 1} differs from that of a {model.family} model with "
-            "the same weights, so nothing was written. If its layers were changed, describe it "
-            "with a vitforge.models config. If it pads or normalises its input, do that outside it."
+            f"The module's stage {missing[0] + 1} differs from that of vitforge's {model.family} "
+            "with the same weights, so nothing was written. If its layers were changed, "
+            "describe it with a vitforge.models config. If it pads or normalises its input, do "
+            "that outside it."
         )
     if wants_backbone:
         if not gives_maps:
@@ -93,13 +94,15 @@ def split_module(
     return Split(weights.fill(backbone, config), live.channels, live, head, shapes)
 
 
-def _candidates(found: Translation, config: ModelConfig) -> tuple[Tensors, list[str]]:
+def _candidates(found: Translation, config: ModelConfig, output: str) -> tuple[Tensors, list[str]]:
     """The backbone's tensors, with a linear head's if there seems to be one; the others' names."""
     head, width = found.family.model.head_name, weights.embedding_width(config)
     headless = {n: x for n, x in found.tensors.items() if not n.startswith(f"{head}.")}
     used = weights.names_held(headless, config)
     unused = unused_tensors(found, used)
-    found = with_linear_head(found, without_records(unused, found.prefix), width)
+    # For an embedding, a linear layer that the user added is a projection, and must not be dropped.
+    if output != "embedding":
+        found = with_linear_head(found, without_records(unused, found.prefix), width)
     weight, bias = (found.tensors.get(f"{head}.{part}") for part in ("weight", "bias"))
     if weight is not None and bias is not None and weight.shape == (*bias.shape, width):
         used |= {f"{head}.weight", f"{head}.bias"}

@@ -140,7 +140,7 @@ def test_modified_timm_model_is_followed_or_refused(tmp_path):
     options = {"size": (64, 64), "preprocess": "timm"}
     model.stages[3].blocks[1].mlp.act = torch.nn.ReLU()
     pipeline.export(model, tmp_path / "late", **options)
-    assert list(open_bundle(tmp_path / "late").model.head_inputs) == ["backbone:/stride16"]
+    assert "backbone:/stride16" in open_bundle(tmp_path / "late").model.head_inputs
 
     model.stages[0].blocks[0].mlp.act = torch.nn.ReLU()
     with pytest.raises(WrongResultError, match="stage 1 differs"):

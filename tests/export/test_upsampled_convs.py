@@ -9,6 +9,7 @@ from torch import nn
 
 from vitforge import graphs
 from vitforge.engines.onnxruntime.runner import open_session, run_inputs
+from vitforge.export.head_fp16 import head_to_fp16
 from vitforge.export.upsampled_convs import convolve_before_upsampling
 
 CHANNELS, FINE = 96, (14, 20)
@@ -28,7 +29,7 @@ class Fuse(nn.Module):
         return self.conv(torch.cat(maps, 1)).tanh()
 
 
-def rewritten(module, coarse_size):
+def rewritten(module, coarse_size, then=lambda graph: graph):
     """The new graph's operators, and its error against the module at another batch size."""
     torch.manual_seed(0)
     maps = {
@@ -39,12 +40,12 @@ def rewritten(module, coarse_size):
     program = torch.onnx.export(
         module.eval(),
         tuple(x[:2] for x in maps.values()),
-        dynamic_shapes=(batch, batch),
+        dynamic_shapes=(batch, {0: torch.export.Dim.DYNAMIC}),
         opset_version=graphs.OPSET,
         verbose=False,
     )
     graph = ir.from_proto(program.model_proto)
-    session = open_session(graphs.serialise(convolve_before_upsampling(graph)), 1)
+    session = open_session(graphs.serialise(then(convolve_before_upsampling(graph))), 1)
     (found,) = run_inputs(session, {name: x.numpy() for name, x in maps.items()}).values()
     wanted = module(**maps).detach().numpy()
     return [node.op_type for node in graph.graph], np.abs(found - wanted).max()
@@ -66,6 +67,11 @@ def test_the_result_is_the_same_with_no_resize(fine_parts, coarse_size, resizing
     operators, error = rewritten(Fuse(fine_parts, resizing, **conv), coarse_size)
     assert "Resize" not in operators
     assert error < 1e-5
+
+
+def test_it_can_then_be_typed_fp16():
+    operators, error = rewritten(Fuse(1, BILINEAR, **SAME), (4, 5), head_to_fp16)
+    assert "Cast" in operators and 1e-5 < error < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def _convert(value: ir.Value, to: ir.DataType, reader: ir.Node, tag: str) -> ir.
     if value.const_value is not None:
         assert isinstance(reader.graph, ir.Graph)
         array = value.const_value.numpy().astype(to.numpy())
-        result = graphs.constant(reader.graph, f"{reader.name}.{tag}", array)
+        result = graphs.constant(reader.graph, f"{reader.name}.{tag}.{to.name.lower()}", array)
     else:
         result = graphs.insert_before(reader, "Cast", value, tag=tag, to=to.value)
     result.dtype = to

@@ -57,10 +57,10 @@ def one_cpu_backend():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_folder(tmp_path_factory):
-    """Keeps the stand-in's compiled kernels out of the user's cache."""
+    """Keeps the stand-in's compiled kernels, and downloaded bundles, out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("cache")
-        patch.setattr("vitforge.engines.tensorrt.runtime_cache.cache_root", lambda: folder)
+        patch.setattr("vitforge.caches.cache_root", lambda: folder)
         yield
 
 

@@ -1,7 +1,7 @@
 """Swin and EPVT image models to verified, fast engines for the CPU and TensorRT.
 
-`deploy` makes a bundle; `load`, `predict` and `serve` run one. `vitforge.pipeline` has each stage
-on its own.
+`deploy` makes a bundle, and `pack` a small copy of it for production. `load`, `predict` and `serve`
+run either. `vitforge.pipeline` has each stage on its own.
 """
 
 from pkgutil import resolve_name
@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vitforge.data.preprocess import Preprocess
     from vitforge.pipeline.deploy import deploy
+    from vitforge.pipeline.pack import pack
     from vitforge.runtime.classifier import Classifier, load
     from vitforge.service.offline.job import predict
     from vitforge.service.online.server import serve
     from vitforge.tasks.results import Prediction
 
 __version__ = "0.2.0"
-__all__ = ["Classifier", "Prediction", "Preprocess", "deploy", "load", "predict", "serve"]
+__all__ = ["Classifier", "Prediction", "Preprocess", "deploy", "load", "pack", "predict", "serve"]
 
 _MODULES = {
     "Preprocess": "data.preprocess",
     "deploy": "pipeline",
+    "pack": "pipeline",
     "predict": "service.offline.job",
     "serve": "service.online.server",
 }

@@ -100,6 +100,16 @@ def require(module: str, purpose: str, remedy: str) -> ModuleType:
         ) from error
 
 
+def is_url(text: str) -> bool:
+    return re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", text) is not None
+
+
+def local_path(place: str | os.PathLike[str]) -> Path | None:
+    """The folder or file that `place` names on this machine, or None if it is another's URL."""
+    text = re.sub(r"^(file|local)://", "", os.fspath(place))
+    return None if is_url(text) else Path(text)
+
+
 def require_local(path: Path) -> None:
     # Path has turned a URL's `//` into `/`.
     if re.match(r"[\w+.:-]{2,}:(/|$)", str(path)):

@@ -22,6 +22,8 @@ API_KEY_VARIABLE = "VITFORGE_API_KEY"
 
 LabelValues = Literal["names", "indices"]
 FolderOrder = Literal["sorted", "natural"]
+OptimiseFor = Literal["throughput", "latency"]
+OPTIMISE_FOR: OptimiseFor = "throughput"
 
 RecipeName = Literal["timm", "torchvision", "microsoft", "crop", "squash", "letterbox"]
 Resizer = Literal["pillow", "opencv", "torchvision-v1", "torchvision-v2"]
@@ -38,6 +40,11 @@ GEOMETRY_OPTIONS = (
 )
 COLOUR_OPTIONS = ("mean", "std", "channels", "grey_formula", "grey_last")
 RECIPE_OPTIONS = (*GEOMETRY_OPTIONS, *COLOUR_OPTIONS)
+
+
+def check_optimise_for(given: str | None) -> None:
+    if given not in (None, *get_args(OptimiseFor)):
+        raise InputError(f"optimise_for is {' or '.join(get_args(OptimiseFor))}, not {given!r}.")
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,11 @@ class Precision:
     # Its graph is written for TensorRT, and can be judged without a GPU by running it on the CPU.
     is_simulated: bool = True
 
+    @property
+    def carry_over_tolerance(self) -> float:
+        """How far a packed engine's probe outputs may move, and the engine keep its pass."""
+        return self.gate.logit_error / 10
+
 
 _FP32_GATE = Gate(1e-4, 0.001, 0.001, 32, rounding=2.0**-23, spread_error=0.001)
 _FP16_GATE = Gate(0.01, 0.005, 0.002, 32, rounding=2.0**-10, spread_error=0.025)

@@ -13,7 +13,6 @@ from tests.support.miniatures import SIZE, relative_error, small_swin, torch_log
 from vitforge import pipeline
 from vitforge.bundle import Target, edit_bundle, open_bundle
 from vitforge.data.probes import make_probes
-from vitforge.engines.tensorrt import runtime_cache
 from vitforge.engines.tensorrt.backend import TensorRtRtx
 from vitforge.engines.tensorrt.build import build_plan
 from vitforge.errors import EngineError, UnavailableError
@@ -112,7 +111,7 @@ class TestRtxRunner:
 
         monkeypatch.setattr(RuntimeConfig, "__init__", lambda self: configs.append(self))
         monkeypatch.setattr(fakes.Context, "set_input_shape", set_input_shape)
-        monkeypatch.setattr(runtime_cache, "cache_root", lambda: tmp_path / "cache")
+        monkeypatch.setattr("vitforge.caches.cache_root", lambda: tmp_path / "cache")
         pipeline.build(calibrated, backend="tensorrt-rtx", precision="fp32")
         return found
 
@@ -137,6 +136,6 @@ class TestRtxRunner:
         assert len(compiled) == 14
 
     def test_it_runs_where_no_cache_can_be_written(self, compiled, calibrated, monkeypatch, caplog):
-        monkeypatch.setattr(runtime_cache, "cache_root", lambda: calibrated / "manifest.json")
+        monkeypatch.setattr("vitforge.caches.cache_root", lambda: calibrated / "manifest.json")
         vitforge.load(calibrated, backend="tensorrt-rtx").close()
         assert "XDG_CACHE_HOME" in caplog.text

@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from vitforge.bundle.records import (
     Artifact,
     ModelSpec,
@@ -14,6 +16,7 @@ from vitforge.bundle.records import (
     Timing,
     Verdict,
 )
+from vitforge.options import OPTIMISE_FOR, OptimiseFor
 
 FORMAT_VERSION = 2
 
@@ -28,6 +31,17 @@ class Manifest:
     timings: tuple[Timing, ...] = ()
     # The options that the user has given, by keyword.
     settings: dict[str, Any] = field(default_factory=dict)
+    # It has only passed engines and what they need to run. Its artifacts still name their
+    # sources, which it lacks, so nothing may be added to it: `keeping` would void them all.
+    is_packed: bool = False
+
+    @property
+    def optimise_for(self) -> OptimiseFor:
+        """Which timing chooses the default engine."""
+        return self.settings.get("optimise_for", OPTIMISE_FOR)
+
+    def as_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
     def find(
         self, kind: str, precision: str | None = None, target: Target | None = None
@@ -83,6 +97,27 @@ class Manifest:
         """Add `new`, dropping the artifact that it replaces and everything made from that one."""
         old = self.find(new.kind, new.precision, new.target)
         return self.keeping([*(a for a in self.artifacts if a is not old), new])
+
+    def with_rewritten(self, old: str, new: Artifact) -> "Manifest":
+        """The file whose hash was `old` now has `new`'s bytes, and computes the same as before.
+
+        So everything that was made from it, and every result about it, still holds.
+        """
+
+        def moved(artifact: Artifact) -> Artifact:
+            if artifact.sha256 == old:
+                artifact = replace(artifact, sha256=new.sha256, size=new.size)
+            sources = tuple(new.sha256 if each == old else each for each in artifact.sources)
+            return replace(artifact, sources=sources)
+
+        results: dict[str, Any] = {
+            section: tuple(
+                replace(result, engine=new.sha256) if result.engine == old else result
+                for result in getattr(self, section)
+            )
+            for section, _ in _SECTIONS.values()
+        }
+        return replace(self, artifacts=tuple(map(moved, self.artifacts)), **results)
 
     def keeping(self, artifacts: list[Artifact]) -> "Manifest":
         """Keep only `artifacts`, then drop every artifact or result whose source is gone."""

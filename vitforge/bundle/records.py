@@ -1,5 +1,6 @@
 """The records of a manifest. Their field names are the stored format: see docs/bundle.md."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -103,6 +104,10 @@ class Artifact:
     sources: tuple[str, ...] = ()
     recipe: str = ""
     details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, kind: str, file: str, data: bytes, **fields: Any) -> "Artifact":
+        return cls(kind, file, hashlib.sha256(data).hexdigest(), len(data), **fields)
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from filelock import FileLock, Timeout
 
 from vitforge.bundle.manifest import FORMAT_VERSION, Manifest
 from vitforge.bundle.reading import INCOMING, MANIFEST, Bundle, open_bundle
 from vitforge.bundle.records import Artifact, ModelSpec, ParityReport, SelfCheck, Target, Timing
 from vitforge.errors import BundleError
-from vitforge.host import require_local
+from vitforge.host import local_path, require_local
+from vitforge.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,13 @@ LOCK = ".vitforge.lock"
 
 @dataclass
 class Draft(Bundle):
-    """A bundle as it will be once the edit commits. If `is_throwaway`, it is never committed."""
+    """A bundle as it will be once the edit commits. If `is_throwaway`, it is never committed.
+
+    `rewritten` has each old hash that `rewrite` replaced, with the artifact's new form.
+    """
 
     is_throwaway: bool = False
+    rewritten: list[tuple[str, Artifact]] = field(default_factory=list)
 
     def reusable(
         self, kind: str, precision: str | None, recipe: str, target: Target | None = None
@@ -47,12 +51,22 @@ class Draft(Bundle):
         self, kind: str, file: str, data: bytes, sources: list[Artifact], **fields: Any
     ) -> Artifact:
         hashes = tuple(source.sha256 for source in sources)
-        sha256 = hashlib.sha256(data).hexdigest()
-        artifact = Artifact(kind, file, sha256, len(data), sources=hashes, **fields)
+        artifact = Artifact.of(kind, file, data, sources=hashes, **fields)
         if artifact not in self.manifest.artifacts or not self.is_intact(artifact):
-            _write_whole(self.path / INCOMING / sha256, data, self.path)
+            self.stage(data)
             self.manifest = self.manifest.with_artifact(artifact)
         return artifact
+
+    def rewrite(self, artifact: Artifact, data: bytes) -> None:
+        """Give a file other bytes that compute the same. Unlike `add`, it voids nothing."""
+        new = Artifact.of(artifact.kind, artifact.file, data)
+        self.stage(data)
+        self.manifest = self.manifest.with_rewritten(artifact.sha256, new)
+        self.rewritten.append((artifact.sha256, new))
+
+    def stage(self, data: bytes) -> None:
+        """Write a file, which the commit keeps if the manifest then lists its hash."""
+        _write_whole(self.path / INCOMING / hashlib.sha256(data).hexdigest(), data, self.path)
 
     def add_as_engine(self, graph: Artifact, target: Target, recipe: str) -> Artifact:
         """List a graph's own file as an engine, for a backend that runs it unchanged."""
@@ -75,7 +89,7 @@ def edit_bundle(
     With `model`, the bundle is created if need be, and loses what depended on another model.
     With `allow_read_only`, an unwritable bundle yields a draft that is thrown away.
     """
-    path = Path(path)
+    path = folder_of(path)
     is_new = not path.exists()
     if model is None:
         bundle = open_bundle(path)
@@ -93,6 +107,16 @@ def edit_bundle(
             with suppress(OSError):
                 (path / LOCK).unlink(missing_ok=True)
                 path.rmdir()
+
+
+def folder_of(bundle: str | Path) -> Path:
+    """For the commands that cannot work on a bundle at a URL."""
+    if (path := local_path(bundle)) is None:
+        raise BundleError(
+            f"{redact(str(bundle))} is a URL, and this command needs the bundle in a folder on "
+            "this machine. Copy it here first."
+        )
+    return path
 
 
 def check_output_folder(path: Path) -> None:
@@ -139,8 +163,7 @@ def _transaction(path: Path, model: ModelSpec | None) -> Iterator[Draft]:
         if draft.manifest != before:
             if (path / MANIFEST).exists():
                 _write_whole(path / INCOMING / MANIFEST, (path / MANIFEST).read_bytes(), path)
-            text = msgspec.json.format(msgspec.json.encode(draft.manifest))
-            _write_whole(path / MANIFEST, text + b"\n", path)
+            _write_whole(path / MANIFEST, draft.manifest.as_json(), path)
     finally:
         _settle(path)
 

@@ -12,7 +12,7 @@ from vitforge.cli.arguments import make_parser
 from vitforge.cli.status import Status
 from vitforge.cli.streams import guarded_streams
 from vitforge.errors import VitforgeError, WrongResultError
-from vitforge.service.redaction import redact
+from vitforge.redaction import redact
 
 log = logging.getLogger("vitforge")
 

@@ -102,6 +102,13 @@ def info(as_json: bool, bundle: str | None, device: str | None = None) -> Status
     return Status.DONE
 
 
+def pack(as_json: bool, **options: Any) -> Status:
+    from vitforge import pipeline
+
+    _show(as_json, pipeline.pack(**options))
+    return Status.DONE
+
+
 def predict(as_json: bool, **options: Any) -> Status:
     if "output" not in options:
         return _predict_to_stdout(as_json, **options)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from vitforge.service.redaction import redact
+from vitforge.redaction import redact
 
 
 class _Stream:

@@ -16,6 +16,7 @@ from vitforge.pipeline.parity_result import ParityResult
 from vitforge.pipeline.triton_repo import TritonServerModel
 from vitforge.report.summary import Row, Summary
 from vitforge.report.wording import (
+    PACKED,
     RANDOM_WEIGHTS,
     SCOPE,
     SIMULATED,
@@ -23,6 +24,8 @@ from vitforge.report.wording import (
     columns,
     judged_on,
     layer_shares,
+    missing_files,
+    timed_at,
     unreadable,
     with_titles,
 )
@@ -32,7 +35,12 @@ def show_summary(summary: Summary) -> None:
     outputs = ", ".join(f"{name} {list(shape)}" for name, shape in summary.outputs.items())
     print(f"{summary.bundle}: {summary.model}, {summary.input} -> {outputs}")
     print(f"Input: batches to {summary.max_batch}; {summary.preprocess}")
-    print(f"Graphs: {', '.join(summary.graphs)}")
+    if summary.is_packed:
+        print(f"{PACKED} Its files take {summary.size / 1e6:.1f} MB.")
+    else:
+        print(f"Graphs: {', '.join(summary.graphs) or 'none'}")
+    if summary.missing:
+        print(missing_files(summary))
     for precision, found in summary.calibration.items():
         count = sum(layer["quantised"] for layer in found["layers"])
         print(
@@ -52,7 +60,7 @@ def show_summary(summary: Summary) -> None:
             print(f"{title}: {row.reason}.")
     _explain([(t, r.report) for t, r in titled if r.report])
     for machine in dict.fromkeys(row.timing.machine for row in rows if row.timing):
-        print(f"Images/s at the best batch timed, with copies, {SCOPE}; on {machine}.")
+        print(f"{timed_at(summary)}, with copies, {SCOPE}; on {machine}.")
     if summary.random_weights:
         print(RANDOM_WEIGHTS)
     if summary.default:

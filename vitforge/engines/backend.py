@@ -71,6 +71,10 @@ class Backend(Protocol):
     def open(self, bundle: Bundle, engine: Artifact, gpu_index: int = 0) -> Runner:
         """Load one of this backend's engines. The runner must not read the bundle again."""
 
+    def also_reads(self, bundle: Bundle, engine: Artifact) -> tuple[Artifact, ...]:
+        """The artifacts besides `engine` that `open` needs, which a packed bundle must hold."""
+        return ()
+
 
 class PortableBackend(Backend, Protocol):
     """A backend whose engines are valid on any hardware and under any version, as ONNX is."""

@@ -6,6 +6,7 @@ from vitforge.pipeline.calibrate import calibrate
 from vitforge.pipeline.deploy import deploy
 from vitforge.pipeline.export import export
 from vitforge.pipeline.info import info
+from vitforge.pipeline.pack import pack
 from vitforge.pipeline.parity import parity
 from vitforge.pipeline.report import report
 from vitforge.pipeline.triton_repo import triton_repo
@@ -17,6 +18,7 @@ __all__ = [
     "deploy",
     "export",
     "info",
+    "pack",
     "parity",
     "report",
     "triton_repo",

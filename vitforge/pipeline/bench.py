@@ -10,9 +10,16 @@ from vitforge.bundle.probes import probe_images
 from vitforge.engines.engine import machine_name
 from vitforge.engines.request import Request
 from vitforge.errors import EngineError, InputError, WrongResultError
-from vitforge.options import BENCH_BATCHES, BENCH_SECONDS, MAX_BATCH_LIMIT
+from vitforge.options import (
+    BENCH_BATCHES,
+    BENCH_SECONDS,
+    MAX_BATCH_LIMIT,
+    OptimiseFor,
+    check_optimise_for,
+)
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
+from vitforge.pipeline.settings import setting
 from vitforge.progress import track
 from vitforge.runtime.selection import require_engines
 from vitforge.verify.benchmark import time_runner
@@ -36,17 +43,21 @@ def bench(
     backend: str | None = None,
     device: str | None = None,
     seconds: float = BENCH_SECONDS,
+    optimise_for: OptimiseFor | None = None,
 ) -> BenchResult:
     """Time each engine that runs here, for about `seconds` at each batch size.
 
-    The timings are recorded if the bundle is writable.
+    The timings are recorded if the bundle is writable. So is `optimise_for`, which says whether
+    the best throughput or the latency at batch 1 chooses the default engine.
     """
+    check_optimise_for(optimise_for)
     if not batch or not all(1 <= size <= MAX_BATCH_LIMIT for size in batch):
         raise InputError(f"Batch sizes are 1 to {MAX_BATCH_LIMIT}, not {list(batch)}.")
     if not 0 < seconds <= 600:
-        raise InputError(f"A figure takes above 0 and at most 600 seconds, not {seconds}.")
+        raise InputError(f"--seconds must be above 0 and at most 600, not {seconds}.")
     timings = {}
-    with editing(bundle, allow_read_only=True) as draft:
+    with editing(bundle, allow_read_only=True, allow_packed=True) as draft:
+        setting(draft, "optimise_for", optimise_for, None)
         for engine in require_engines(draft, Request(precision, backend, device)):
             with EngineUnderTest(draft, engine) as subject:
                 found = [] if subject.find_fault() else time_engine(subject, batch, seconds)

@@ -12,6 +12,7 @@ from pathlib import Path
 from vitforge import __version__
 from vitforge.bundle import Artifact, Bundle, Draft, Target, open_bundle
 from vitforge.bundle.manifest import recipe_of
+from vitforge.bundle.writing import folder_of
 from vitforge.engines.backend import Backend, BuiltEngine
 from vitforge.engines.engine import Engine
 from vitforge.engines.request import Request, survey
@@ -88,7 +89,8 @@ def trtexec_commands(
     trtexec: str | None = None,
 ) -> list[str]:
     """The shell lines that build the same engines by hand, into the working folder."""
-    opened, request = open_bundle(bundle), _trtexec_request(precision, backend, device)
+    opened, request = open_bundle(folder_of(bundle)), _trtexec_request(precision, backend, device)
+    opened.require_full()
     for graph in _graphs(opened, request):
         trtexec_program.read_safe_graph(opened, graph)  # only to check it
     return [

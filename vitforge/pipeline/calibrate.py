@@ -20,6 +20,7 @@ from vitforge.options import CALIBRATION_IMAGES, MAX_LOGIT_ERROR
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.export import require_torch
 from vitforge.pipeline.info import info
+from vitforge.pipeline.onnx_metadata import with_metadata
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import setting
@@ -143,7 +144,7 @@ def _add_scales(
     if head_inputs := draft.model.head_inputs:
         backbone = without_head(backbone, head_inputs)
         head = _add_head(draft, precision, found, statistics, recipe)
-    graph = in_fp16(insert_qdq(backbone, found.layers), head)
+    graph = with_metadata(in_fp16(insert_qdq(backbone, found.layers), head), draft.model)
     add_graph(draft, precision, graph, [fp32, scales], recipe)
 
 

@@ -15,7 +15,14 @@ from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
 from vitforge.errors import InputError, VitforgeError
-from vitforge.options import DEPLOY_EVAL_IMAGES, FolderOrder, LabelOptions, LabelValues
+from vitforge.options import (
+    DEPLOY_EVAL_IMAGES,
+    FolderOrder,
+    LabelOptions,
+    LabelValues,
+    OptimiseFor,
+    check_optimise_for,
+)
 from vitforge.pipeline.bench import time_engine
 from vitforge.pipeline.build import build_into
 from vitforge.pipeline.calibrate import calibrate_into, calibration_limit
@@ -23,6 +30,7 @@ from vitforge.pipeline.editing import editing
 from vitforge.pipeline.engine_under_test import EngineUnderTest
 from vitforge.pipeline.evaluation import Evaluation
 from vitforge.pipeline.export import RECIPE, export_into, resolve_source
+from vitforge.pipeline.onnx_metadata import update_metadata
 from vitforge.pipeline.remaking import remake_graphs
 from vitforge.pipeline.sampling import sample_images
 from vitforge.pipeline.settings import CLASSES, setting
@@ -59,6 +67,7 @@ def deploy(
     max_logit_error: float | None = None,
     gpu_decode: bool | None = None,
     expect: str | Path | None = None,
+    optimise_for: OptimiseFor | None = None,
     **options: Any,
 ) -> Summary:
     """Export, calibrate, build, check and time, reusing whatever is unchanged.
@@ -70,7 +79,9 @@ def deploy(
     `gpu_decode` turns decoding on the GPU on, if parity passes through it, or off.
     `expect` is a file of the user's own outputs for named images. The recipe is found from it
     unless one is given, and the bundle must give those outputs too.
+    `optimise_for` is "throughput" (the default), or "latency" to choose the engine at batch 1.
     """
+    check_optimise_for(optimise_for)
     request = Request(None, backend, device)
     reading = LabelOptions(image_column, label_column, label_values, folder_order)
     for precision in precisions or ():
@@ -100,6 +111,7 @@ def deploy(
         source, settings = resolve_source(model, Path(bundle), options | evidence)
 
     with editing(bundle, model=source.spec if source else None, with_report=True) as draft:
+        setting(draft, "optimise_for", optimise_for, None)
         held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
         wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
@@ -187,6 +199,7 @@ def _name_classes_after_folders(draft: Draft, sample: Sample, root: Path) -> Non
         log.info("Naming the classes after the folders in %s.", root)
         draft.manifest = draft.manifest.with_model(replace(draft.model, classes=Classes(names)))
         setting(draft, CLASSES, True, None)
+        update_metadata(draft)
 
 
 def _check_and_time_engines(

@@ -25,6 +25,7 @@ from vitforge.pipeline.build import ENGINE_RECIPE
 from vitforge.pipeline.editing import editing
 from vitforge.pipeline.fused_program import add_program
 from vitforge.pipeline.info import info
+from vitforge.pipeline.onnx_metadata import with_metadata
 from vitforge.pipeline.portable_graphs import add_graph, has_graph
 from vitforge.pipeline.settings import (
     ExportSettings,
@@ -60,8 +61,9 @@ def resolve_source(
     given = {name: value for name, value in options.items() if value is not None}
     ExportOptions(**given)  # a bad option should not wait for torch
     check_output_folder(bundle)
+    if old := open_bundle(bundle) if (bundle / MANIFEST).exists() else None:
+        old.require_full()
     require_torch("Exporting")
-    old = open_bundle(bundle) if (bundle / MANIFEST).exists() else None
     return resolve_with_settings(model, old, given)
 
 
@@ -89,9 +91,9 @@ def export_into(draft: Draft, source: "Source", settings: ExportSettings) -> Non
         def pieces() -> tuple[ir.Model, ir.Model | None]:
             return trace_backbone(folded, spec), graphs.parse(head) if head else None
 
-        add_graph(draft, "fp32", as_one(*pieces()), parts, RECIPE)
+        add_graph(draft, "fp32", with_metadata(as_one(*pieces()), draft.model), parts, RECIPE)
         fp32 = draft.require("graph", "fp32")
-        add_graph(draft, "fp16", in_fp16(*pieces()), [fp32], RECIPE)
+        add_graph(draft, "fp16", with_metadata(in_fp16(*pieces()), draft.model), [fp32], RECIPE)
         draft.add_as_engine(fp32, OnnxRuntimeCpu().build_target(), ENGINE_RECIPE)
         add_program(draft, folded)
     add_program(draft)

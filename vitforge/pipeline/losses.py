@@ -2,11 +2,14 @@
 
 from dataclasses import asdict
 
-from vitforge.bundle import Manifest
+from vitforge.bundle import Draft, Manifest
 
 
-def describe_losses(before: Manifest, after: Manifest) -> str | None:
-    """Results that were only measured again are not losses."""
+def describe_losses(before: Manifest, draft: Draft) -> str | None:
+    """Results that were only measured again, or whose file was only rewritten, are not losses."""
+    after = draft.manifest
+    for old, new in draft.rewritten:
+        before = before.with_rewritten(old, new)
     precisions = {
         str(artifact.precision).upper()
         for artifact in before.artifacts

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vitforge.bundle import Draft, ParityReport, open_bundle
 from vitforge.bundle.reading import served_name
+from vitforge.bundle.writing import folder_of
 from vitforge.engines.request import Request
 from vitforge.errors import InputError
 from vitforge.options import FolderOrder, LabelOptions, LabelValues
@@ -65,10 +66,11 @@ def parity(
         _check_flips_destination(Path(show_flips), Path(bundle))
     saved = read_expected(expect, [images]) if expect else None
     with (
-        nullcontext(Draft(Path(bundle), open_bundle(bundle).manifest, is_throwaway=True))
+        nullcontext(Draft(folder_of(bundle), open_bundle(bundle).manifest, is_throwaway=True))
         if url
         else editing(bundle, allow_read_only=True)
     ) as draft:
+        draft.require_full()
         sample = sample_images(images, max_images, draft.model, labels, reading)
         floors = AccuracyFloors(sample, min_top1, baseline)
         if forget_failures and not url:

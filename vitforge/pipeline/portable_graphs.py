@@ -8,10 +8,9 @@ import safetensors.numpy
 
 from vitforge.bundle import Artifact, Draft
 from vitforge.bundle.probes import probe_images
-from vitforge.data.probes import PROBE_COUNT
 from vitforge.engines.onnxruntime.simulation import simulate
-from vitforge.outputs import flatten_outputs
 from vitforge.precisions import PRECISIONS
+from vitforge.verify.passed_outputs import probe_outputs
 from vitforge.verify.self_check import read_probes, row_errors
 
 # An engine rounds in other places than the CPU run that gave the stored outputs. It may differ from
@@ -37,8 +36,7 @@ def add_graph(
         else read_probes(draft, "fp32").stride
     )
     with closing(simulate(draft, graph)) as runner:
-        pairs = np.split(probe_images(draft), PROBE_COUNT // 2)  # outputs may be large
-        logits = np.concatenate([flatten_outputs(runner.run(x))[:, ::stride].copy() for x in pairs])
+        logits = probe_outputs(runner, probe_images(draft), stride)
     tolerance = PRECISIONS[precision].tolerance_floor
     if precision != "fp32":
         error = np.nan_to_num(row_errors(logits, read_probes(draft, "fp32").expected)).max()

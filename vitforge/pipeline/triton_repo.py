@@ -32,6 +32,7 @@ def triton_repo(
     Request(precision)
     require_local(Path(repository))
     opened, name = open_bundle(bundle), served_name(bundle)
+    opened.require_full()
     summary = summarise(opened, Request())
     precision, reason = (precision, "it was asked for") if precision else _best_precision(summary)
     graph = opened.require("graph", precision)

@@ -1,6 +1,7 @@
 """report.html: what a bundle runs, and the evidence for it. It names no path outside the bundle."""
 
 import math
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Chart:
 
 
 def overview_page(bundle: Bundle, summary: Summary) -> str:
-    name = served_name(bundle.path)
+    name = served_name(bundle.place)
     return render(
         "report.html",
         name=name,
@@ -37,7 +38,7 @@ def overview_page(bundle: Bundle, summary: Summary) -> str:
         task=task_of(bundle.model),
         columns=columns(row.report for row in summary.engines),
         # The reason may quote commands with the bundle's full path, which the page must not show.
-        reason=summary.reason.replace(f"{bundle.path.parent}/{name}", name),
+        reason=summary.reason.replace(f"{os.path.dirname(bundle.place)}/{name}", name),
         machine=host.cpu_description(),
         rows=with_titles(summary.engines),
         chart=_chart(summary.engines),
@@ -98,6 +99,10 @@ def _commands(bundle: Bundle, summary: Summary, name: str) -> list[str]:
     if any(report.simulated for report in reports):
         commands.append(["parity", *judging, "--simulate"])
     batches = ",".join(map(str, sorted({timing.batch for timing in timings})))
-    commands += [["bench", "--batch", batches] if batches else ["bench"], ["report"]]
+    timing = ["--batch", batches] if batches else []
+    timing += ["--optimise-for", "latency"] if summary.optimise_for == "latency" else []
+    commands += [["bench", *timing], ["report"]]
     folder = f"./{name}" if name.startswith("-") else name
+    if summary.is_packed:
+        folder, commands = "FULL_BUNDLE", [*commands, ["pack", folder]]
     return [shlex.join(["vitforge", verb, folder, *options]) for verb, *options in commands]

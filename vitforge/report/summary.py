@@ -10,10 +10,12 @@ from vitforge.bundle.records import Verdict
 from vitforge.engines.engine import engine_name
 from vitforge.engines.request import Request
 from vitforge.errors import UnavailableError
+from vitforge.options import OptimiseFor
+from vitforge.runtime.carry_over import as_packed, needs_carrying_over
 from vitforge.runtime.gpu_decoding import is_gpu_decoded
-from vitforge.runtime.selection import choose
+from vitforge.runtime.needs import needed_to_run
+from vitforge.runtime.selection import choose, deciding_timings
 from vitforge.runtime.unused_gpu import find_unused_gpu
-from vitforge.verify.benchmark import WITH_COPIES
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,8 @@ class Row:
 
     `status` is for display: a verdict, `simulated <verdict>`, `self-checked` (no parity run yet)
     or `built, unverified` (never run). Code should read `verdict`, which is None for the last two.
-    `timing` is its fastest, with copies.
+    It is `missing` if a file that the engine needs is: `missing` lists those.
+    `timing` is the one that the default is chosen by, with copies.
     """
 
     engine: str
@@ -38,6 +41,7 @@ class Row:
     timing: Timing | None = None
     is_default: bool = False
     verdict: Verdict | None = None
+    missing: tuple[str, ...] = ()
 
     @property
     def is_simulated(self) -> bool:
@@ -49,6 +53,7 @@ class Summary:
     """`verdict` is the default engine's: `fail` if none is fit to run.
 
     After `deploy` it is also `fail` if a GPU that was meant to be used is not. `errors` says why.
+    `missing` lists the files that are absent or of the wrong size. `size` is the others' bytes.
     """
 
     bundle: str
@@ -65,37 +70,58 @@ class Summary:
     reason: str
     verdict: Verdict
     errors: list[str]
+    is_packed: bool
+    size: int
+    missing: list[str]
+    optimise_for: OptimiseFor
 
 
 def summarise(bundle: Bundle, request: Request, errors: Sequence[str] = ()) -> Summary:
     manifest, model = bundle.manifest, bundle.model
     verdict: Verdict
+    files = {artifact.file: artifact for artifact in manifest.artifacts}
+    missing = [file for file, artifact in files.items() if not bundle.has_file(artifact)]
     try:
         default, reason = choose(bundle, request)
+        _require_files(bundle, default.artifact, missing)
         chosen = (default.artifact, default.here)
         name, verdict = default.name, manifest.verdict(*chosen) or "inconclusive"
+        if needs_carrying_over(bundle, default):
+            chosen = (default.artifact, as_packed(bundle, default).here)
     except UnavailableError as error:
         chosen, name, reason, verdict = None, None, str(error), "fail"
     graphs = [artifact for artifact in manifest.artifacts if artifact.kind == "graph"]
-    rows = [row for engine in manifest.engines for row in _engine_rows(bundle, engine, chosen)]
+    rows = [
+        _marked(row, _lacking(bundle, engine, missing))
+        for engine in manifest.engines
+        for row in _engine_rows(bundle, engine, chosen)
+    ]
+    simulated = [
+        _marked(row, [graph] if graph.file in missing else [])
+        for graph in graphs
+        for row in _simulated_rows(bundle, graph)
+    ]
     return Summary(
-        bundle=str(bundle.path),
+        bundle=bundle.place,
         model=model.name,
         random_weights=model.random_weights,
         outputs=model.output_shapes,
         input=f"{model.input_dtype} {list(model.input_shape(0)[1:])}",
         max_batch=model.max_batch,
         preprocess=str(model.preprocess),
-        graphs=[graph.file for graph in graphs],
+        graphs=[graph.file for graph in graphs if graph.file not in missing],
         calibration={
             str(a.precision): a.details for a in manifest.artifacts if a.kind == "statistics"
         },
-        engines=sorted(rows, key=lambda row: row.engine)
-        + [row for graph in graphs for row in _simulated_rows(bundle, graph)],
+        engines=sorted(rows, key=lambda row: row.engine) + simulated,
         default=name,
         reason=reason,
         verdict=verdict,
         errors=list(errors),
+        is_packed=manifest.is_packed,
+        size=sum(artifact.size for file, artifact in files.items() if file not in missing),
+        missing=missing,
+        optimise_for=manifest.optimise_for,
     )
 
 
@@ -110,6 +136,23 @@ def summarise_deployment(bundle: Bundle, request: Request, errors: Sequence[str]
         log.warning("%s", unused.reason)
         return summary
     return replace(summary, verdict="fail", errors=[*errors, unused.reason])
+
+
+def _lacking(bundle: Bundle, engine: Artifact, missing: list[str]) -> list[Artifact]:
+    return [a for a in needed_to_run(bundle, engine) if a.file in missing] if missing else []
+
+
+def _require_files(bundle: Bundle, engine: Artifact, missing: list[str]) -> None:
+    if lacking := _lacking(bundle, engine, missing):
+        raise UnavailableError(
+            f"{engine_name(engine)} would be the default, but {lacking[0].file} is missing or cut "
+            f"short. {bundle.remedy(lacking[0])}"
+        )
+
+
+def _marked(row: Row, lacking: list[Artifact]) -> Row:
+    files = tuple(artifact.file for artifact in lacking)
+    return replace(row, status="missing", missing=files) if files else row
 
 
 def _engine_rows(
@@ -127,7 +170,7 @@ def _engine_rows(
         yield Row(*identity, "built, unverified", "no device has run it", is_default=is_default)
     for check in checks:
         report = manifest.report(engine, check.target)
-        timings = [t for t in manifest.timings_of(engine, check.target) if t.scope == WITH_COPIES]
+        timings = deciding_timings(bundle, engine, check.target)
         verdict = manifest.verdict(engine, check.target)
         yield Row(
             *identity,

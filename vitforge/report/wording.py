@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vitforge.bundle import ParityReport
-from vitforge.report.summary import Row
+from vitforge.report.summary import Row, Summary
+from vitforge.runtime.selection import CHOSEN_BY
 from vitforge.tasks import results
 
 RANDOM_WEIGHTS = "The weights are random: only speed and logit error mean anything."
 SIMULATED = "Simulated: TensorRT's graph, run on the CPU. It is not a passed TensorRT engine."
 SCOPE = "from preprocessed pixels: no decoding, no HTTP"
+PACKED = "Packed: it holds only engines that passed, and what they need to run."
 _AGREEMENT, _TOP1, _LOGIT_ERROR = "agreement", "top-1", "logit error"
 # The figures that get a column, in order, and how each is written.
 _FORMATS = {
@@ -74,6 +76,15 @@ def judged_on(report: ParityReport) -> str:
         f"{report.images} images{unreadable(report.unreadable_images)} against {report.reference}"
         + (f", whose {scores}" if scores else "")
     )
+
+
+def timed_at(summary: Summary) -> str:
+    """Which timing a table shows. It is the one that chooses the default."""
+    return f"Each engine's images/s is {CHOSEN_BY[summary.optimise_for]}"
+
+
+def missing_files(summary: Summary) -> str:
+    return f"Missing or cut short: {', '.join(summary.missing)}."
 
 
 def unreadable(count: int) -> str:

@@ -200,7 +200,8 @@ def load(
 ) -> Classifier:
     """Open the fastest engine of `bundle` that passed parity here, among those that fit.
 
-    With `device="cuda:0,1"`, each of those GPUs gets a replica.
+    `bundle` is a folder or an fsspec URL. With `device="cuda:0,1"`, each of those GPUs gets a
+    replica.
     """
     requests, opened = Request.for_each_device(precision, backend, device), open_bundle(bundle)
     while True:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from vitforge import host
 from vitforge.bundle import Bundle
@@ -13,6 +13,7 @@ from vitforge.engines.runner import Batch
 from vitforge.engines.streams import cpu_step
 from vitforge.errors import DeviceLostError, EngineError
 from vitforge.outputs import Outputs, finite_rows
+from vitforge.runtime.carry_over import carry_over, needs_carrying_over
 from vitforge.runtime.gpu_decoding import GpuDecoder, proven_decoder
 from vitforge.runtime.selection import choose, open_engine
 from vitforge.runtime.unused_gpu import find_unused_gpu
@@ -36,7 +37,11 @@ class Replica:
         self.fault: str | None = None
         self.decoder: GpuDecoder | None = proven_decoder(bundle, self.engine)
         self._probes = read_probes(bundle, self.engine.precision)
-        self._runner = open_engine(bundle, self.engine)
+        with ExitStack() as on_failure:
+            self._runner = on_failure.enter_context(closing(open_engine(bundle, self.engine)))
+            if needs_carrying_over(bundle, self.engine):
+                self.reason = carry_over(bundle, self.engine, self._runner)
+            on_failure.pop_all()
 
     def run(self, batch: Batch, crowded: bool = False) -> Outputs:
         """If a batch fails, a self-check finds out whether the device or the batch is at fault."""

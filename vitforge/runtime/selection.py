@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
-from vitforge.bundle import Bundle, Target
-from vitforge.engines.engine import Engine
+from vitforge.bundle import Artifact, Bundle, Target, Timing
+from vitforge.engines.engine import Engine, engine_name
 from vitforge.engines.request import Request, survey
 from vitforge.engines.runner import Runner
 from vitforge.errors import UnavailableError, WrongResultError
+from vitforge.runtime.carry_over import as_packed, condition, needs_carrying_over
 from vitforge.verify.benchmark import WITH_COPIES
 from vitforge.verify.self_check import LOAD_BATCHES, build_batches, read_probes
+
+# The timing that chooses the default, by what the bundle is optimised for.
+CHOSEN_BY = {"throughput": "at its best batch size", "latency": "at batch 1"}
 
 
 def runnable_engines(bundle: Bundle, request: Request) -> list[Engine]:
@@ -25,10 +29,12 @@ def require_engines(bundle: Bundle, request: Request) -> list[Engine]:
     found = list(survey(request.backends(), request.gpu_index).values())
     reasons = dict.fromkeys(str(here) for here in found if not isinstance(here, Target))
     remedy = f"Build one with {bundle.command('build')}."
-    if not any(isinstance(here, Target) for here in found):
+    if bundle.manifest.is_packed:
+        remedy = _packed_remedy(bundle, request)
+    elif not any(isinstance(here, Target) for here in found):
         remedy = " ".join([*reasons, f"Then build it with {bundle.command('build')}."])
     wanted = f"{request} engine".strip()
-    raise UnavailableError(f"{bundle.path} has no {wanted} that can run here. {remedy}")
+    raise UnavailableError(f"{bundle.place} has no {wanted} that can run here. {remedy}")
 
 
 def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
@@ -39,6 +45,8 @@ def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
     """
     installed = _installed(bundle, request)
     engines = [engine for engine in installed if _fits(engine)] or require_engines(bundle, request)
+    if bundle.manifest.is_packed and (choice := _best_packed(bundle, installed)):
+        return choice
     choice = _best(bundle, engines, request)
     as_they_were = [_as_it_was(bundle, engine) for engine in installed]
     if former := _best(bundle, as_they_were, request):
@@ -49,7 +57,7 @@ def choose(bundle: Bundle, request: Request) -> tuple[Engine, str]:
         verdicts = (bundle.manifest.verdict(engine.artifact, engine.here) for engine in engines)
         states = (f"{e.name}: {v or 'not checked'}" for e, v in zip(engines, verdicts, strict=True))
         raise UnavailableError(
-            f"No engine of {bundle.path} is fit to run here ({'; '.join(states)}). See why with "
+            f"No engine of {bundle.place} is fit to run here ({'; '.join(states)}). See why with "
             f"{bundle.command('info')}. Judge them afresh with "
             f"{bundle.command('parity', '--images', 'DIR', '--forget-failures')}."
         )
@@ -75,15 +83,22 @@ def open_engine(bundle: Bundle, engine: Engine) -> Runner:
     return runner
 
 
-def peak_speed(bundle: Bundle, engine: Engine, batches: set[int] | None = None) -> float | None:
-    """Its best images/s with copies on this kind of device, among `batches` if given."""
+def deciding_timings(bundle: Bundle, engine: Artifact, here: Target) -> list[Timing]:
+    """The timings that may choose the default: those with copies, and for latency at batch 1."""
+    any_batch = bundle.manifest.optimise_for == "throughput"
+    timings = bundle.manifest.timings_of(engine, here)
+    return [t for t in timings if t.scope == WITH_COPIES and (any_batch or t.batch == 1)]
+
+
+def _peak_speed(bundle: Bundle, engine: Engine, batches: set[int]) -> float | None:
+    """Its best images/s on this kind of device, among `batches` if there are any."""
     speeds = _speeds(bundle, engine)
     return max((speeds[b] for b in speeds if not batches or b in batches), default=None)
 
 
 def _speeds(bundle: Bundle, engine: Engine) -> dict[int, float]:
-    timings = bundle.manifest.timings_of(engine.artifact, engine.here)
-    return {t.batch: t.images_per_second for t in timings if t.scope == WITH_COPIES}
+    timings = deciding_timings(bundle, engine.artifact, engine.here)
+    return {timing.batch: timing.images_per_second for timing in timings}
 
 
 def _fastest(bundle: Bundle, passed: list[Engine]) -> tuple[Engine, str]:
@@ -96,9 +111,40 @@ def _fastest(bundle: Bundle, passed: list[Engine]) -> tuple[Engine, str]:
         # Compare only at batch sizes that were timed for every candidate on the same device.
         rivals = [other for other in passed if other.here.device == engine.here.device]
         shared = set.intersection(*(set(_speeds(bundle, rival)) for rival in rivals))
-        return peak_speed(bundle, engine, shared) or 0.0
+        return _peak_speed(bundle, engine, shared) or 0.0
 
-    return max(passed, key=speed), "the fastest engine that passed parity on this kind of device"
+    goal = bundle.manifest.optimise_for
+    return max(passed, key=speed), (
+        "the fastest engine that passed parity on this kind of device, "
+        f"{CHOSEN_BY[goal]} (optimised for {goal})"
+    )
+
+
+def _best_packed(bundle: Bundle, installed: list[Engine]) -> tuple[Engine, str] | None:
+    """Engines are ranked as they were where they passed. None if all have failed here."""
+    usable = [e for e in installed if bundle.manifest.verdict(e.artifact, e.here) != "fail"]
+    if not usable:
+        return None
+    passed = [as_packed(bundle, e) if needs_carrying_over(bundle, e) else e for e in usable]
+    best, reason = _fastest(bundle, passed)
+    engine = usable[passed.index(best)]
+    if not _fits(engine):
+        raise _stale(bundle, engine)
+    if needs_carrying_over(bundle, engine):
+        return engine, condition(bundle, engine)
+    if len(bundle.manifest.engines) == 1:
+        return engine, "it is the packed engine, and passed parity on this kind of device"
+    return engine, reason
+
+
+def _packed_remedy(bundle: Bundle, request: Request) -> str:
+    held = ", ".join(map(engine_name, bundle.manifest.engines))
+    kinds = {(e.target.backend, e.target.device) for e in bundle.manifest.engines if e.target}
+    backends = [each for each in request.backends() if (each.name, each.device) in kinds]
+    found = survey(backends, request.gpu_index).values()
+    reasons = dict.fromkeys(str(here) for here in found if not isinstance(here, Target))
+    other = "For another engine, pack the full bundle again."
+    return " ".join([f"It was packed with only {held}.", *reasons, other])
 
 
 def _installed(bundle: Bundle, request: Request) -> list[Engine]:

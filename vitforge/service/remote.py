@@ -18,9 +18,9 @@ from vitforge.errors import InputError, UnavailableError
 from vitforge.names import INPUT
 from vitforge.options import API_KEY_VARIABLE
 from vitforge.outputs import Outputs, batch_limit, join_batches
+from vitforge.redaction import redact
 from vitforge.service import kserve
 from vitforge.service.keys import CHALLENGE, api_key
-from vitforge.service.redaction import redact
 from vitforge.service.triton_server import PRECISION_KEY
 
 TIMEOUT_SECONDS, TRIES_WHEN_BUSY = 300, 5

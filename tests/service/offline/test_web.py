@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.jobs import answers, error_kinds
 from vitforge.cli import main
-from vitforge.service.redaction import redact
+from vitforge.redaction import redact
 
 
 @pytest.fixture

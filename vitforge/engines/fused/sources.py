@@ -12,7 +12,7 @@ def read_program(bundle: Bundle) -> Program:
     """With every layer in float."""
     if (artifact := bundle.manifest.find("program")) is None:
         raise UnsupportedError(
-            f"{bundle.path} has no fused program, which is made from its weights with torch. "
+            f"{bundle.place} has no fused program, which is made from its weights with torch. "
             f"Run {bundle.command('build')} where torch is installed."
         )
     return parse_program(bundle.read(artifact), bundle.model)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vitforge.bundle import ModelSpec
+from vitforge.caches import read_cache
 from vitforge.engines.cuda.driver import Gpu
 from vitforge.engines.cuda.lanes import Buffers, LaneRunner, batch_buckets
 from vitforge.engines.tensorrt.library import is_rtx, logger_for
-from vitforge.engines.tensorrt.runtime_cache import cache_file, read_cache, write_cache
+from vitforge.engines.tensorrt.runtime_cache import cache_file, write_cache
 from vitforge.errors import EngineError
 from vitforge.names import INPUT
 

@@ -111,7 +111,9 @@ def open_cluster(
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"Ray hands out the GPUs itself. Use --device cpu or cuda, not {device}.")
     Request(precision, backend, device)
-    choice = (os.path.abspath(open_bundle(bundle).path), precision, backend, device)
+    open_bundle(bundle)  # a mistyped bundle should not wait for Ray
+    folder = host.local_path(bundle)
+    choice = (os.path.abspath(folder) if folder else str(bundle), precision, backend, device)
     is_ours = not ray.is_initialized()
     try:
         if is_ours:

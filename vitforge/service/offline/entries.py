@@ -1,7 +1,6 @@
 """One input of a job: what its row calls it, and where it really is."""
 
 import os
-import re
 import stat
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,10 +30,6 @@ class Entry(NamedTuple):
     @classmethod
     def from_columns(cls, columns: tuple[Any, ...]) -> "Entry":
         return cls._make(os.fsdecode(each) if isinstance(each, bytes) else each for each in columns)
-
-
-def is_url(text: str) -> bool:
-    return re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", text) is not None
 
 
 class Disk:

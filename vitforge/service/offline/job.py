@@ -11,16 +11,16 @@ from vitforge.bundle import ModelSpec, open_bundle
 from vitforge.data.folders import has_image_suffix
 from vitforge.data.loading import batched
 from vitforge.errors import InputError
+from vitforge.host import is_url
 from vitforge.progress import printable, track
+from vitforge.redaction import redact
 from vitforge.runtime.classifier import load
 from vitforge.service import answers
-from vitforge.service.offline.entries import is_url
 from vitforge.service.offline.formats import SUFFIXES, writer_for
 from vitforge.service.offline.journal import check_output, journal_path, open_journal
 from vitforge.service.offline.listing import Listing, Place
 from vitforge.service.offline.result_files import INDEX, ResultFiles, check_folder
 from vitforge.service.offline.rows import EngineFacts, Result, Work, classify
-from vitforge.service.redaction import redact
 from vitforge.tasks.table import task_of
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,8 @@ def predict(
     if is_url(os.fspath(output)):
         shown = redact(os.fspath(output))
         raise InputError(f"The output must be a local file, not {shown}. Copy it there after.")
-    model = open_bundle(bundle).model
+    opened = open_bundle(bundle)
+    model = opened.model
     work = plan_work(model, top_k, overlay)
     rows, folder = _destinations(Path(output), work)
     write = writer_for(rows)
@@ -93,7 +94,7 @@ def predict(
         else:
             engine = EngineFacts.of(classifier := held.enter_context(load(*choice)))
         if engine.model != model:
-            raise InputError(f"{bundle} changed as the job began. Run the command again.")
+            raise InputError(f"{opened.place} changed as the job began. Run the command again.")
         journal = held.enter_context(open_journal(rows))
         journal.require_job(engine.fingerprint, work.top_k)
         files = journal.result_files(folder, work.file_fields) if folder else None

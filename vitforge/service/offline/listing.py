@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from vitforge.errors import InputError
+from vitforge.host import is_url
+from vitforge.redaction import redact
 from vitforge.service.offline import lists
-from vitforge.service.offline.entries import Disk, Entry, is_url
+from vitforge.service.offline.entries import Disk, Entry
 from vitforge.service.offline.storage import Storages, explain
 from vitforge.service.offline.urls import WEB, Address, address_of, digest
 from vitforge.service.offline.walking import WILDCARD, Pattern, walk_disk, walk_storage
-from vitforge.service.redaction import redact
 
 Place = str | os.PathLike[str]
 

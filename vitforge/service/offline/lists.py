@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vitforge.errors import InputError
-from vitforge.service.offline.entries import is_url
-from vitforge.service.redaction import redact
+from vitforge.host import is_url
+from vitforge.redaction import redact
 
 SUFFIXES = (".txt", ".lst", ".list")
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 import msgspec
 
 from vitforge.errors import VitforgeError
+from vitforge.redaction import redact
 from vitforge.service.offline.entries import Disk
 from vitforge.service.offline.listing import entry_of
 from vitforge.service.offline.rows import Row
-from vitforge.service.redaction import redact
 
 
 def migrate(db: sqlite3.Connection) -> None:

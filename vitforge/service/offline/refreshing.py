@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from vitforge.data.loading import batched
-from vitforge.service.offline.entries import Entry, is_url
+from vitforge.host import is_url
+from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.listing import Listing, entry_of
 from vitforge.service.offline.storage import URL_READERS
 from vitforge.service.offline.urls import in_local_archive

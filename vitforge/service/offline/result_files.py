@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from vitforge.errors import InputError
+from vitforge.host import is_url
 from vitforge.service.answers import SUFFIXES
-from vitforge.service.offline.entries import Entry, is_url
+from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.rows import Result, as_text
 from vitforge.service.offline.urls import digest
 

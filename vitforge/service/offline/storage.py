@@ -12,9 +12,9 @@ from typing import Any
 from vitforge import host
 from vitforge.data.decoding import MAX_BYTES, Encoded, check_size, read_file
 from vitforge.errors import ReadError, TooLargeError, UnavailableError
+from vitforge.redaction import describe
 from vitforge.service.offline.entries import Entry
 from vitforge.service.offline.urls import WEB, version_of
-from vitforge.service.redaction import describe
 
 RETRY_SECONDS = (0.2, 1.0, 3.0)
 # Reads from object storage wait on the network, not on a core.

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from vitforge.data.folders import has_image_suffix
 from vitforge.errors import InputError, UnavailableError
-from vitforge.service.offline.entries import Entry, is_url
-from vitforge.service.redaction import describe, hide_password, redact
+from vitforge.host import is_url
+from vitforge.redaction import describe, hide_password, redact
+from vitforge.service.offline.entries import Entry
 
 WEB = "http://"
 # The parameters that change when a URL is signed again. The last are Azure's, beside its `sig`.

@@ -59,6 +59,13 @@ class FusedGpu(Backend):
 
         return open_engine(bundle, engine, gpu_index)
 
+    def also_reads(self, bundle: Bundle, engine: Artifact) -> tuple[Artifact, ...]:
+        """An engine holds only tilings. The statistics say which layers run in 8 bits."""
+        from vitforge.engines.fused.sources import sources_of
+
+        statistics = bundle.manifest.find("statistics", engine.precision)
+        return *sources_of(bundle, str(engine.precision)), *filter(None, [statistics])
+
 
 def _require_packages() -> None:
     for package in ("torch", "triton"):

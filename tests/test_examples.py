@@ -1,14 +1,22 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from PIL import ExifTags, Image
 
-from tests.support.miniatures import small_swin
+import vitforge
+from tests.support.miniatures import AWKWARD_NAMES, small_swin
 from vitforge import pipeline
+from vitforge.bundle import open_bundle
+from vitforge.data.preprocess import Preprocess
+from vitforge.data.probes import make_probes
 from vitforge.models import save_checkpoint
+from vitforge.pipeline.onnx_metadata import with_metadata
 from vitforge.precisions import PRECISIONS
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +37,65 @@ def test_export_example(tmp_path, images):
         "examples/export_model.py", tmp_path / "m.safetensors", tmp_path / "b", images, "timm"
     )
     assert "fp32: pass" in said
+
+
+def run_onnx_client(graph, image, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["onnx_client.py", str(graph), str(image)])
+    runpy.run_path(str(ROOT / "examples/onnx_client.py"))
+
+
+def test_onnx_client_is_twenty_lines_with_no_vitforge():
+    lines = (ROOT / "examples/onnx_client.py").read_text().splitlines()[1:]
+    assert len([line for line in lines if line and not line.startswith("#")]) <= 20
+    imported = {line.split()[1] for line in lines if line.startswith(("import ", "from "))}
+    assert imported == {"json", "sys", "numpy", "onnxruntime", "PIL"}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [{}, {"preprocess": "squash", "interpolation": "bilinear"}, {"crop_offset": "floor"}],
+    ids=str,
+)
+def test_onnx_client_answers_as_predict_does(recipe, tmp_path, capsys, monkeypatch):
+    bundle = tmp_path / "bundle"
+    pipeline.export(small_swin(), bundle, classes=AWKWARD_NAMES, **recipe)
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    with vitforge.load(bundle) as classifier:
+        for size, mode, exif in (
+            ((64, 74), "RGB", b""),
+            ((99, 70), "L", b""),
+            ((61, 90), "RGB", turned),
+        ):
+            picture = Image.fromarray(make_probes(size)[-1]).convert(mode)
+            picture.save(file := tmp_path / "picture.jpg", exif=exif)
+            run_onnx_client(bundle / "fp32.onnx", file, monkeypatch)
+            label, _, probability = capsys.readouterr().out.rpartition(" ")
+            (expected,) = classifier.predict([file])
+            assert label == expected.labels[0]
+            assert float(probability) == pytest.approx(expected.probabilities[0], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"preprocess": Preprocess((56, 56), (56, 56), "letterbox")},
+        {"preprocess": Preprocess((56, 56), (62, 62), channels="bgr")},
+        {"preprocess": Preprocess((56, 56), (62, 62), resizer="opencv")},
+        {"task": "multilabel"},
+        {"input": "float"},
+        {"gives_probabilities": True},
+    ],
+    ids=["letterbox", "bgr", "opencv", "multilabel", "float", "probabilities"],
+)
+def test_onnx_client_refuses_what_it_cannot_follow(
+    change, named_original, images, tmp_path, monkeypatch
+):
+    model = replace(open_bundle(named_original).model, **change)
+    graph = with_metadata((named_original / "fp32.onnx").read_bytes(), model)
+    (tmp_path / "model.onnx").write_bytes(graph)
+    with pytest.raises(SystemExit, match="cannot follow"):
+        run_onnx_client(tmp_path / "model.onnx", images / "000.png", monkeypatch)
 
 
 def test_demo_has_enough_images_for_every_gate(tmp_path):

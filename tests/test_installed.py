@@ -117,10 +117,11 @@ def test_runtime_alone_from_a_git_url_and_from_a_wheel(source, calibrated, image
         assert (calibrated / "report.html").exists()
         with here.serving("vitforge serve calibrated") as client:
             assert client("/").status == client("/page.js").status == 200
-            assert (
-                client("/v1/models/calibrated/classify", (images / "000.png").read_bytes()).status
-                == 200
-            )
+            picture = (images / "000.png").read_bytes()
+            answers = client("/v1/models/calibrated/classify", picture).body["predictions"]
+        here.run("vitforge pack calibrated packed")
+        with here.serving("vitforge serve packed") as client:
+            assert client("/v1/models/packed/classify", picture).body["predictions"] == answers
         here.run("vitforge triton-repo calibrated repository")
         here.run(f"vitforge predict calibrated {images} -o out.parquet")
         for extra, command in {

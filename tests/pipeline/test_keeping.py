@@ -9,7 +9,13 @@ import pytest
 from PIL import Image
 
 import vitforge
-from tests.support.miniatures import AWKWARD_NAMES, small_epvt, small_swin, write_images
+from tests.support.miniatures import (
+    AWKWARD_NAMES,
+    metadata_in,
+    small_epvt,
+    small_swin,
+    write_images,
+)
 from tests.support.remedies import follow
 from vitforge import pipeline
 from vitforge.bundle import edit_bundle, open_bundle
@@ -81,7 +87,12 @@ def test_new_names_or_batch_size_void_nothing_and_a_new_mean_says_so(
     before = deploy()
     pipeline.export(checkpoint, tmp_path / "b", classes=AWKWARD_NAMES, max_batch=5)
     after = open_bundle(tmp_path / "b").manifest
-    assert (after.artifacts, after.verdicts) == (before.artifacts, before.verdicts)
+    # The ONNX files hold the names, so their hashes change.
+    assert [a.file for a in after.artifacts] == [a.file for a in before.artifacts]
+    assert [replace(r, engine="") for r in after.verdicts] == [
+        replace(r, engine="") for r in before.verdicts
+    ]
+    assert {r.engine for r in after.verdicts} == {engine.sha256 for engine in after.engines}
     assert after.model.classes.names == tuple(AWKWARD_NAMES) and "voids" not in caplog.text
     pipeline.export(checkpoint, tmp_path / "b", mean=(0.5, 0.5, 0.5))
     assert "The change to mean voids the INT8 calibration" in caplog.text
@@ -117,6 +128,7 @@ def test_class_folders_name_a_model_that_has_no_names(deploy, tmp_path, checkpoi
     for seed, name in enumerate(reversed(names)):
         write_images(tmp_path / "val" / name, 1, seed=20 + seed)
     assert deploy(eval=tmp_path / "val", precisions=["fp32"]).model.classes.names == tuple(names)
+    assert json.loads(metadata_in(tmp_path / "b" / "fp32.onnx")["labels"]) == names
     pipeline.export(checkpoint, tmp_path / "b")
     assert open_bundle(tmp_path / "b").model.classes.names == tuple(names)
 

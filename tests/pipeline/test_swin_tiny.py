@@ -63,6 +63,15 @@ def test_the_fused_engine_is_the_default_with_every_layer_in_int8(summary):
     assert all(layer["quantised_per_token"] for layer in summary.calibration["int8"]["layers"])
 
 
+def test_packed_it_is_under_45_mb_and_gives_the_same_logits(summary, sample_data, tmp_path):
+    vitforge.pack(summary.bundle, tmp_path, precision="int8", backend="fused", device="cpu")
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 45e6
+    paths = sorted((sample_data / "imagenet" / "val").iterdir())[:8]
+    with vitforge.load(summary.bundle, device="cpu") as full, vitforge.load(tmp_path) as packed:
+        pixels = np.stack([packed.preprocess(path) for path in paths])
+        np.testing.assert_array_equal(packed.logits(pixels), full.logits(pixels))
+
+
 def test_file_to_logits_equals_timm(summary, sample_data):
     paths = [
         path

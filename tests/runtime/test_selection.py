@@ -6,7 +6,8 @@ import pytest
 import vitforge
 from tests.support.remedies import follow
 from vitforge import pipeline
-from vitforge.bundle import edit_bundle
+from vitforge.bundle import edit_bundle, open_bundle
+from vitforge.cli import main
 from vitforge.engines.table import BACKENDS
 from vitforge.errors import InputError, UnavailableError, WrongResultError
 
@@ -39,6 +40,39 @@ def test_default_is_the_fastest_that_passed(deployed):
     assert default(deployed) == "onnxruntime cpu int8"
     set_speeds(deployed, fp32=20.0, int8=10.0)
     assert default(deployed) == "onnxruntime cpu fp32"
+
+
+def test_latency_lets_batch_1_choose_and_is_remembered(deployed, images, capsys, tmp_path):
+    def set_fp32_quickest_alone():
+        fp32 = open_bundle(deployed).require("graph", "fp32").sha256
+        speeds = {(True, True): 15.0, (True, False): 16.0, (False, True): 10.0}
+        rewrite(
+            deployed,
+            "timings",
+            lambda t: replace(
+                t, images_per_second=speeds.get((t.engine == fp32, t.batch == 1), 20.0)
+            ),
+        )
+
+    set_fp32_quickest_alone()
+    assert default(deployed) == "onnxruntime cpu int8"
+    assert "best batch size (optimised for throughput)" in pipeline.info(deployed).reason
+    packed = vitforge.pack(deployed, tmp_path / "packed", optimise_for="latency")
+    assert (packed.default, default(deployed)) == ("onnxruntime cpu fp32", "onnxruntime cpu int8")
+
+    again = ["deploy", str(deployed), "--eval", str(images), "--device", "cpu"]
+    for options in (["--optimise-for", "latency"], []):
+        assert main(again + options) == 0
+        assert default(deployed) == "onnxruntime cpu fp32"
+        for text in (capsys.readouterr().out, (deployed / "report.html").read_text()):
+            assert "at batch 1 (optimised for latency)" in text and "images/s is at batch 1" in text
+    assert {row.timing.batch for row in pipeline.info(deployed).engines} == {1}
+
+    pipeline.bench(deployed, batch=[1], seconds=0.01, optimise_for="throughput")
+    set_fp32_quickest_alone()
+    assert default(deployed) == "onnxruntime cpu int8"
+    with pytest.raises(InputError, match="throughput or latency"):
+        vitforge.deploy(deployed, eval=images, optimise_for="speed")
 
 
 def test_failed_engine_never_runs_and_an_easier_set_does_not_redeem_it(deployed):

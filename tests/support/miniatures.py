@@ -1,6 +1,7 @@
 """Small models and image folders. Every weight is random: default values hide permutations."""
 
 import numpy as np
+import onnx
 import torch
 from PIL import Image
 
@@ -68,6 +69,10 @@ def onnx_logits(graph, images, as_written=False):
     return run_session(open_session(data, 2, as_written=as_written), np.ascontiguousarray(images))[
         "logits"
     ]
+
+
+def metadata_in(file):
+    return {entry.key: entry.value for entry in onnx.load(file).metadata_props}
 
 
 def relative_error(logits, expected):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vitforge.bundle import Draft, ModelSpec
 from vitforge.bundle.reading import MANIFEST
+from vitforge.bundle.writing import folder_of
 from vitforge.data.classes import Classes
 from vitforge.data.folders import Sample, find_images
 from vitforge.engines.engine import Engine, machine_name
@@ -102,6 +103,8 @@ def deploy(
         if all(isinstance(here, Exception) for here in found):
             raise next(here for here in found if isinstance(here, Exception))
 
+    if bundle is None and isinstance(model, str):
+        model = folder_of(model)
     if _is_bundle(model, bundle, options):
         source, settings, bundle = None, None, Path(os.fspath(model))  # type: ignore[arg-type]
     elif bundle is None:

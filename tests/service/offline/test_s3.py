@@ -1,19 +1,11 @@
 """Jobs over a real S3 server, moto's, on the loopback address and through s3fs."""
 
-import os
-import threading
 from pathlib import Path
-from types import SimpleNamespace
-from urllib.parse import unquote
 
-import boto3
-import fsspec
 import pytest
-import s3fs
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from tests.support.jobs import answers, error_kinds
+from tests.support.s3 import s3_bucket
 from vitforge.cli import main
 from vitforge.errors import InputError
 
@@ -23,48 +15,18 @@ KEYS = ["a//b/1.png", "a/0.png", "c::d/2::x.png", "private/3.png", "é %2F+.png"
 @pytest.fixture
 def s3(predict, monkeypatch):
     """`s3://photos/set` has KEYS. Any request that mentions `forbidden` is answered with 403."""
-    state, moto = SimpleNamespace(forbidden=None), DomainDispatcherApplication(create_backend_app)
-
-    def application(request, start_response):
-        target = request["PATH_INFO"] + unquote(request["QUERY_STRING"])
-        if state.forbidden and state.forbidden in target:
-            start_response("403 Forbidden", [("Content-Type", "application/xml")])
-            return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
-        return moto(request, start_response)
-
-    server = make_server("127.0.0.1", 0, application, threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_ENDPOINT_URL": endpoint,
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-    client = boto3.session.Session().client("s3", endpoint_url=endpoint)
-    client.create_bucket(Bucket="photos")
-    state.put = lambda key, data: client.put_object(Bucket="photos", Key=f"set/{key}", Body=data)
-    state.delete = lambda key: client.delete_object(Bucket="photos", Key=f"set/{key}")
-    for number, key in enumerate(KEYS):
-        state.put(key, Path(f"set/{number}.png").read_bytes())
-    state.put("a/", b"")  # the marker that S3's console makes for a folder
-    predict("set", "right.jsonl")
-    state.right = list(answers("right.jsonl").values())
-    yield state
-    state.forbidden = None
-    for found in client.list_objects_v2(Bucket="photos")["Contents"]:
-        client.delete_object(Bucket="photos", Key=found["Key"])
-    s3fs.S3FileSystem.clear_instance_cache()
-    server.shutdown()
-    server.server_close()
+    with s3_bucket("photos", monkeypatch) as state:
+        client = state.client
+        state.put = lambda key, data: client.put_object(
+            Bucket="photos", Key=f"set/{key}", Body=data
+        )
+        state.delete = lambda key: client.delete_object(Bucket="photos", Key=f"set/{key}")
+        for number, key in enumerate(KEYS):
+            state.put(key, Path(f"set/{number}.png").read_bytes())
+        state.put("a/", b"")  # the marker that S3's console makes for a folder
+        predict("set", "right.jsonl")
+        state.right = list(answers("right.jsonl").values())
+        yield state
 
 
 def test_every_key_has_its_row_however_it_is_named(predict, s3):

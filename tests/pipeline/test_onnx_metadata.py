@@ -38,7 +38,9 @@ def test_new_names_reach_every_file_and_void_no_pass(deployed, caplog):
     before = pipeline.info(deployed).default
     pipeline.export(small_swin(), deployed, classes=AWKWARD_NAMES)
     assert json.loads(stated(deployed)["labels"]) == AWKWARD_NAMES
-    summary = pipeline.build(deployed)  # it must make the very bytes that the renaming did
+    summary = pipeline.build(
+        deployed, device="cpu"
+    )  # it must make the very bytes that the renaming did
     assert [(row.status, bool(row.timing)) for row in summary.engines] == [("pass", True)] * 2
     assert summary.default == before and "voids" not in caplog.text
     bundle = open_bundle(deployed)

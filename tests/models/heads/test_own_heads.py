@@ -1,5 +1,7 @@
 """A user's own module around a supported backbone, against that module itself."""
 
+from dataclasses import replace
+
 import numpy as np
 import peft
 import pytest
@@ -11,9 +13,9 @@ from torch import nn
 
 import vitforge
 from tests.models.loading.checkpoints import read, saved, under
-from tests.support.miniatures import relative_error, scramble, small_epvt, small_swin
+from tests.support.miniatures import metadata_in, relative_error, scramble, small_epvt, small_swin
 from vitforge import pipeline
-from vitforge.bundle import open_bundle
+from vitforge.bundle import edit_bundle, open_bundle
 from vitforge.data.probes import make_probes
 from vitforge.errors import InputError, WrongResultError
 
@@ -228,6 +230,20 @@ def test_script_deploys_in_every_cpu_backend_and_is_not_needed_again(
     errors = {r.name: r.logit_error for r in pipeline.parity(bundle, images).reports}
     assert {"fused cpu int8", "openvino cpu int8", "onnxruntime cpu int8"} < errors.keys()
     assert all(error < (0.06 if "int8" in name else 1e-4) for name, error in errors.items())
+
+    with edit_bundle(bundle) as draft:  # 40 images are too few for an INT8 pass
+        for report in draft.manifest.verdicts:
+            draft.record(replace(report, verdict="pass"))
+    pixels = make_probes((64, 64), 2)
+    for backend in ("fused", "openvino", "onnxruntime"):
+        vitforge.pack(bundle, tmp_path / "packed", precision="int8", backend=backend)
+        with (
+            vitforge.load(tmp_path / "packed") as packed,
+            vitforge.load(bundle, "int8", backend) as full,
+        ):
+            np.testing.assert_array_equal(packed.logits(pixels), full.logits(pixels))
+    engine = metadata_in(bundle / "engines" / "onnxruntime-cpu-int8.onnx")
+    assert engine == metadata_in(bundle / "fp16.onnx") and engine["labels"] == '["0", "1", "2"]'
 
 
 @pytest.mark.parametrize(

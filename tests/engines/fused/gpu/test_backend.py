@@ -28,6 +28,7 @@ from vitforge.engines.fused.gpu.tuning import replaying, tune
 from vitforge.engines.request import Request
 from vitforge.errors import EngineError, UnavailableError, UnsupportedError
 from vitforge.pipeline.build import build_into
+from vitforge.runtime.needs import needed_to_run
 
 SIZE = (32, 32)
 
@@ -116,6 +117,15 @@ def test_engine_is_tuned_at_build_and_then_only_replayed(stand_in, bundle, model
         assert relative_error(classifier.logits(images), torch_logits(model, images)) < 3e-3
         logits = classifier.logits(stand_in.on_device(images[:1]))
         assert relative_error(logits, torch_logits(model, images[:1])) < 3e-3
+
+
+def test_all_that_opening_an_engine_reads_would_be_packed(bundle):
+    pipeline.build(bundle, backend="fused")
+    opened = open_bundle(bundle)
+    engine = opened.manifest.engines[-1]
+    needed = tuple(needed_to_run(opened, engine))
+    assert [each.kind for each in needed] == ["engine", "program", "probes", "probe-logits"]
+    FusedGpu().open(Bundle(opened.path, replace(opened.manifest, artifacts=needed)), engine).close()
 
 
 def test_kernel_table_accounts_for_each_launch(bundle, monkeypatch):

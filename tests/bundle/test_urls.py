@@ -84,11 +84,18 @@ def test_other_files_and_full_bundles_are_left_alone(url, deployed_original):
     manifest = (deployed_original / "manifest.json").read_bytes()
     for file, data, why in (("a.txt", b"", "other files"), ("manifest.json", manifest, "a full")):
         folder.write(file, data)
-        for place in (url, f"{url}/a.txt")[: 1 + (file == "a.txt")]:
-            with pytest.raises(BundleError, match=why):
+        for place, message in ((url, why), (f"{url}/{file}", "other files")):
+            with pytest.raises(BundleError, match=message):
                 vitforge.pack(deployed_original, place)
         assert folder.files() == [file]
         folder.delete(file)
+
+
+def test_a_mistyped_bucket_is_not_created(deployed_original, monkeypatch):
+    with s3_bucket("models", monkeypatch) as s3:
+        with pytest.raises(BundleError, match="s3://modles/pets cannot be"):
+            vitforge.pack(deployed_original, "s3://modles/pets")
+        assert "modles" not in [each["Name"] for each in s3.client.list_buckets()["Buckets"]]
 
 
 def test_commands_take_a_url(memory, deployed_original, images, tmp_path, capsys):

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import shutil
+import time
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from vitforge.caches import cache_folder, write_privately
 log = logging.getLogger(__name__)
 
 URLS_KEPT = 8
+# A file is written in a scratch folder first. One this old was left by a process that was killed.
+_ABANDONED_SECONDS = 600
 
 
 def folder_for(shown_url: str) -> Path:
@@ -41,10 +44,10 @@ def prune(folder: Path, hashes: Container[str]) -> None:
     with suppress(OSError):  # the cache may be read-only, or another process may be pruning it
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for entry in folder.iterdir():
-            if entry.is_dir():  # left by a download that was killed
-                shutil.rmtree(entry)
-            elif entry.name not in hashes:
+            if not entry.is_dir() and entry.name not in hashes:
                 entry.unlink()
+            elif entry.is_dir() and time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(entry)
         folder.touch()
         others = [other for other in folder.parent.iterdir() if other != folder]
         others.sort(key=lambda other: other.stat().st_mtime_ns, reverse=True)

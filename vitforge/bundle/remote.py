@@ -49,7 +49,10 @@ class RemoteFolder:
 
     def write(self, file: str, data: bytes) -> None:
         with self._explained("written"):
-            self._storage.makedirs(self._path(file).rpartition("/")[0], exist_ok=True)
+            # fsspec's asynchronous storages are the object stores, which have no folders to make.
+            # Asked to make one, they would create a bucket whose name was only mistyped.
+            if not self._storage.async_impl:
+                self._storage.makedirs(self._path(file).rpartition("/")[0], exist_ok=True)
             self._storage.pipe_file(self._path(file), data)
 
     def delete(self, file: str) -> None:

@@ -17,6 +17,7 @@ from vitforge.pipeline.onnx_metadata import is_whole_model, with_metadata
 from vitforge.pipeline.report import REPORT
 from vitforge.report.pages import is_ours
 from vitforge.report.summary import Summary
+from vitforge.runtime.gpu_decoding import SUFFIX as GPU_DECODED
 from vitforge.runtime.needs import needed_to_run
 from vitforge.runtime.selection import choose, require_engines
 from vitforge.verify.passed_outputs import record_outputs
@@ -118,17 +119,15 @@ def _record(bundle: Bundle, engine: Engine) -> tuple[Artifact, bytes]:
 
 def _only(manifest: Manifest, artifacts: tuple[Artifact, ...]) -> Manifest:
     """Results from other machines stay too: an engine that failed on one must not run there."""
-    engines = [artifact for artifact in artifacts if artifact.kind == "engine"]
+    engines = {
+        (a.sha256, a.target.backend, a.target.device)
+        for a in artifacts
+        if a.kind == "engine" and a.target
+    }
 
     def is_packed(sha256: str, target: Target) -> bool:
         # Two backends may run one file. A GPU decoder's target has a suffix after the backend.
-        ran_by = replace(target, backend=target.backend.partition("+")[0])
-        return any(
-            e.sha256 == sha256
-            and e.target
-            and (e.target.backend, e.target.device) == (ran_by.backend, ran_by.device)
-            for e in engines
-        )
+        return (sha256, target.backend.removesuffix(GPU_DECODED), target.device) in engines
 
     return replace(
         manifest,

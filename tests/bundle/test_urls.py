@@ -1,6 +1,9 @@
 """Bundles at URLs: in fsspec's memory, on a local web server, and on a local S3 server."""
 
+import os
 import shutil
+import subprocess
+import sys
 import threading
 import traceback
 from functools import partial
@@ -12,6 +15,7 @@ import pytest
 
 import vitforge
 from tests.support.s3 import s3_bucket
+from tests.support.serving import Client
 from vitforge import pipeline
 from vitforge.bundle import open_bundle
 from vitforge.bundle.downloads import URLS_KEPT
@@ -192,6 +196,21 @@ def test_a_signed_web_address_works_and_its_secrets_never_show(
         with pytest.raises(VitforgeError) as caught:
             attempt()
         assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_server_starts_from_a_url(site, images, cache):
+    command = [sys.executable, "-m", "vitforge", "serve", f"http://{site}/pets?sig=hunter2%2F"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache), "VITFORGE_API_KEY": ""}
+    with subprocess.Popen(
+        [*command, "--port", "0"], stderr=subprocess.PIPE, text=True, env=environment
+    ) as server:
+        try:
+            client = Client(next(x.split()[-1] for x in server.stderr if x.startswith("Serving")))
+            reply = client("/v1/models/pets/classify", (images / "000.png").read_bytes())
+        finally:
+            server.terminate()
+            server.communicate()
+    assert (reply.status, server.returncode) == (200, 0)
 
 
 @pytest.mark.parametrize(

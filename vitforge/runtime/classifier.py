@@ -41,6 +41,7 @@ class Classifier:
 
     def __init__(self, bundle: Bundle, requests: Sequence[Request]) -> None:
         self.model, self.task = bundle.model, task_of(bundle.model)
+        self.manifest = bundle.manifest
         self.model.preprocess.require_libraries()
         with ExitStack() as opened:
             self.replicas = [opened.enter_context(closing(Replica(bundle, r))) for r in requests]

@@ -18,6 +18,7 @@ import vitforge
 from benchmarks.http_load import announce
 from vitforge import host
 from vitforge.bundle import open_bundle
+from vitforge.service.online.repository import Repository
 from vitforge.service.online.server import bind, serving
 
 
@@ -86,6 +87,7 @@ def null_engine(path: str) -> None:
             check=lambda sizes: None,
             step=classifier.model.max_batch,
             device="null",
+            engine=classifier.engine,
             on_gpu=False,
             decoder=None,
             fault=None,
@@ -93,7 +95,9 @@ def null_engine(path: str) -> None:
     ]
 
     async def run() -> None:
-        async with serving({"null": classifier}, *bind("127.0.0.1", 0, False), {}) as url:
+        async with serving(
+            Repository({"null": classifier}, {}), *bind("127.0.0.1", 0, False)
+        ) as url:
             announce(url)
             await asyncio.Event().wait()
 

@@ -5,10 +5,11 @@ import http.client
 import json
 import threading
 import time
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+from vitforge.service.online.repository import Repository
 from vitforge.service.online.server import bind, serving
 
 
@@ -29,13 +30,15 @@ class Client:
         content = json.loads(data) if is_json else data
         return SimpleNamespace(status=reply.status, headers=reply.headers, body=content)
 
-    def metric(self, name):
-        lines = self("/metrics").body.decode().splitlines()
+    def metric(self, name, having=""):
+        """The sum of its series, or of those whose line holds the text `having`."""
+        lines = [x for x in self("/metrics").body.decode().splitlines() if having in x]
         return sum(float(x.split()[-1]) for x in lines if x.split("{")[0].split()[0] == name)
 
 
 @contextmanager
-def running(classifiers, no_auth=False, **limits):
+def running(sources, no_auth=False, **limits):
+    """`sources` has a Classifier or an Origin for each name."""
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     (thread := threading.Thread(target=loop.run_forever)).start()
 
@@ -43,8 +46,11 @@ def running(classifiers, no_auth=False, **limits):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result(60)
 
     try:
-        server = serving(classifiers, *bind("127.0.0.1", 0, no_auth), limits)
-        yield Client(call(stack.enter_async_context(server)))
+        repository = stack.enter_context(closing(Repository(sources, limits)))
+        server = serving(repository, *bind("127.0.0.1", 0, no_auth))
+        client = Client(call(stack.enter_async_context(server)))
+        client.repository = repository
+        yield client
     finally:
         call(stack.aclose())
         loop.call_soon_threadsafe(loop.stop)

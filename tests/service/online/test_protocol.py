@@ -98,10 +98,10 @@ def test_classification_extension(tritonclient, is_binary):
             assert float(value) == pytest.approx(logits[best], abs=1e-4)
 
 
-def test_plain_json_needs_no_content_type_and_gets_no_parameters(client):
+def test_plain_json_needs_no_content_type_and_its_tensor_gets_no_parameters(client):
     reply = client(INFER, json.dumps(as_json()))
     (output,) = reply.body["outputs"]
-    assert set(reply.body) == {"model_name", "model_version", "outputs"}
+    assert set(reply.body) == {"model_name", "model_version", "parameters", "outputs"}
     assert set(output) == {"name", "datatype", "shape", "data"}
     np.testing.assert_allclose(output["data"], EXPECTED[0], atol=1e-4)
 
@@ -132,7 +132,7 @@ def test_bad_request_is_400_with_the_reason(client, message, said):
 def test_every_other_error_is_json_too(client):
     for status, reply in [
         (404, client("/v2/models/cats/infer", b"{}")),
-        (404, client("/v2/repository/models/pets/load", b"{}")),
+        (404, client("/v2/repository/models/pets/unload", b"{}")),
         (415, client(INFER, b"{}", {"Content-Encoding": "zstd"})),
         (405, client(INFER)),
         (400, client(INFER, b"\xff\xd8")),

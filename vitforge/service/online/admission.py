@@ -29,12 +29,15 @@ def image_bytes(model: ModelSpec) -> int:
     return model.input_dtype.itemsize * math.prod(model.input_shape(1))
 
 
-def limits_for(models: Iterable[ModelSpec], given: dict[str, int]) -> Limits:
+def limits_for(
+    models: Iterable[ModelSpec], given: dict[str, int], so_far: Limits | None = None
+) -> Limits:
     """Raise the limits that the user did not set, until each model's full raw batch fits.
 
     Of very large outputs, such as segmentation logits, only `batch_limit` images' need to fit.
+    They never fall below `so_far`, under which requests may already have been accepted.
     """
-    usual = Limits()
+    usual = so_far or Limits()
     body, images, queued = usual.max_body_bytes, usual.max_images, usual.max_queued_bytes
     for model in models:
         images = max(images, model.max_batch)
@@ -67,10 +70,10 @@ class Ticket:
     """One accepted request's share of the budget."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._limits, self.bytes = budget, budget.limits, 0
+        self._budget, self.bytes = budget, 0
 
     def require_room(self, size: int) -> None:
-        if self.bytes + size > (limit := self._limits.max_queued_bytes):
+        if self.bytes + size > (limit := self._budget.limits.max_queued_bytes):
             raise Refusal(
                 413,
                 f"The request and its reply need more than the server's whole queue, {limit:,} "
@@ -85,7 +88,7 @@ class Ticket:
         self._budget.bytes += size
 
     def require_body_within_limit(self, size: int) -> None:
-        if size > (limit := self._limits.max_body_bytes):
+        if size > (limit := self._budget.limits.max_body_bytes):
             raise Refusal(
                 413,
                 f"The body is over the limit of {limit:,} bytes. Send fewer or smaller images, or "
@@ -93,7 +96,7 @@ class Ticket:
             )
 
     def require_images_within_limit(self, count: int) -> None:
-        if count > (limit := self._limits.max_images):
+        if count > (limit := self._budget.limits.max_images):
             raise Refusal(
                 413, f"A request may hold {limit:,} images. Send fewer, or raise --max-images."
             )

@@ -23,7 +23,7 @@ from vitforge.service.answers import answer, answer_fields
 from vitforge.service.kserve import InferRequest, Parameters, Tensor
 from vitforge.service.online.admission import Ticket, image_bytes
 from vitforge.service.online.bodies import read_body, read_images
-from vitforge.service.online.models import ServedModel
+from vitforge.service.online.models import HASH_FIELD, ServedModel
 from vitforge.service.triton_server import VERSION
 from vitforge.tasks.task import PictureSize
 
@@ -60,7 +60,11 @@ async def predict(model: ServedModel, request: web.Request, ticket: Ticket) -> w
     texts = await model.gather(jobs, lambda text: ticket.charge(max(0, len(text) - expected)))
     if as_png:
         return web.Response(body=texts[0], content_type="image/png")
-    reply = {"task": task.name, "predictions": list(map(msgspec.Raw, texts))}
+    reply = {
+        "task": task.name,
+        HASH_FIELD: model.hash,
+        "predictions": list(map(msgspec.Raw, texts)),
+    }
     return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
 
 
@@ -83,7 +87,7 @@ async def classify(model: ServedModel, request: web.Request, ticket: Ticket) -> 
 
     ticket.charge(len(images) * (image_bytes(model.spec) + _answer_bytes(model, top_k)))
     texts = await model.gather([model.scheduler.submit_image(image, finish) for image in images])
-    body = msgspec.json.encode({"predictions": texts})
+    body = msgspec.json.encode({HASH_FIELD: model.hash, "predictions": texts})
     return web.Response(body=body, content_type="application/json")
 
 
@@ -195,5 +199,6 @@ def _reply(
         )
         for name, (is_binary, k) in wanted.items()
     ]
-    fields = {"model_name": model.name, "model_version": VERSION}
+    parameters = {HASH_FIELD: model.hash}
+    fields = {"model_name": model.name, "model_version": VERSION, "parameters": parameters}
     return kserve.write_message(fields if id is None else {"id": id, **fields}, "outputs", tensors)

@@ -3,13 +3,14 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from vitforge.options import MAX_BATCH_LIMIT
+from vitforge.runtime.replica import Replica
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SIZES = [1 << power for power in range(MAX_BATCH_LIMIT.bit_length())]
@@ -35,6 +36,11 @@ class Metrics:
         self.batch_seconds = histogram("batch_seconds", "Each batch in the engine.", _SECONDS)
         self.depth = gauge("queue_depth", "Images accepted and not yet answered.", "model")
         self.ready = gauge("ready", "1 while a replica passes its self-check.", "model", "device")
+        # The hash has a series of its own. As a label on the others, each version would add more.
+        self.info = gauge("model_info", "1 for the version that is serving.", "model", "hash")
+        self.reloads = Counter(
+            "vitforge_reloads", "Reloads that have ended.", ("model", "outcome"), registry=registry
+        )
         gauge("queued_bytes", "Held by accepted requests.").set_function(queued_bytes)
 
 
@@ -50,7 +56,7 @@ class _Duration:
 
 class ModelMetrics:
     def __init__(self, metrics: Metrics, name: str) -> None:
-        self._latency, self._name, self._lock = metrics.latency, name, threading.Lock()
+        self._metrics, self._name, self._lock = metrics, name, threading.Lock()
         self._wait, self._sizes, self._seconds = (
             each.labels(name) for each in (metrics.wait, metrics.batch_size, metrics.batch_seconds)
         )
@@ -60,9 +66,25 @@ class ModelMetrics:
         }
         self._batches: dict[int, _Duration] = defaultdict(_Duration)
         self._last_ms = 0
+        # The gauges' series that describe the version in service, by their second label.
+        self._of_version: list[tuple[Gauge, str]] = []
+        for outcome in ("loaded", "unchanged", "failed"):  # an alert on a rise needs the 0 first
+            metrics.reloads.labels(name, outcome)
+
+    def now_serving(self, hash: str, replicas: Sequence[Replica]) -> None:
+        info, ready = self._metrics.info, self._metrics.ready
+        for gauge, label in self._of_version:
+            gauge.remove(self._name, label)
+        info.labels(self._name, hash).set(1)
+        for replica in replicas:
+            ready.labels(self._name, replica.device).set_function(lambda r=replica: not r.fault)  # type: ignore[misc]
+        self._of_version = [(info, hash), *{(ready, replica.device) for replica in replicas}]
+
+    def reload_ended(self, outcome: str) -> None:
+        self._metrics.reloads.labels(self._name, outcome).inc()
 
     def request_ended(self, endpoint: str, status: int, seconds: float) -> None:
-        self._latency.labels(self._name, endpoint, status).observe(seconds)
+        self._metrics.latency.labels(self._name, endpoint, status).observe(seconds)
         self._durations["success" if status == 200 else "fail"].add(seconds)
         self._last_ms = time.time_ns() // 1_000_000
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from importlib import resources
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,10 +16,10 @@ from vitforge import __version__
 from vitforge.errors import DeviceLostError, InputError, TooLargeError, VitforgeError
 from vitforge.service.online import inference
 from vitforge.service.online.access import Access
-from vitforge.service.online.admission import Budget, Refusal, Ticket, try_later
-from vitforge.service.online.bodies import TRANSFER_SECONDS
-from vitforge.service.online.metrics import Metrics
-from vitforge.service.online.models import ServedModel
+from vitforge.service.online.admission import Refusal, Ticket, try_later
+from vitforge.service.online.bodies import TRANSFER_SECONDS, read_body
+from vitforge.service.online.models import HASH_FIELD, HASH_HEADER, ServedModel
+from vitforge.service.online.repository import Repository
 from vitforge.service.triton_server import VERSION
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,16 @@ _NOT_READY = 400
 _CLIENT_LEFT = 499
 
 
+class _LoadRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """In Triton Inference Server, `parameters` replace the model's configuration and files."""
+
+    parameters: dict[str, msgspec.Raw] | None = None
+
+
 class Routes:
-    def __init__(
-        self, models: dict[str, ServedModel], budget: Budget, metrics: Metrics, access: Access
-    ) -> None:
-        self._models, self._budget, self._metrics, self._access = models, budget, metrics, access
+    def __init__(self, repository: Repository, access: Access) -> None:
+        self._repository, self._access = repository, access
+        self._models, self._budget = repository.models, repository.budget
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
@@ -59,6 +65,7 @@ class Routes:
         get("/v2/health/live", self._live)
         get("/v2/health/ready", self._ready)
         post("/v2/repository/index", self._index)
+        post("/v2/repository/models/{name:[^/]+}/load", self._load)
         get("/metrics", self._prometheus)
         for path in _PAGE:
             get(path, self._page)
@@ -78,13 +85,16 @@ class Routes:
             model, start, status = self._model(request), time.perf_counter(), _CLIENT_LEFT
             try:
                 with self._budget.admit() as ticket:
-                    reply = await endpoint(model, request, ticket)
+                    with model.in_use():
+                        reply = await endpoint(model, request, ticket)
+                    reply.headers[HASH_HEADER] = model.hash
                     await _send(reply, request)
                 status = reply.status
             except ConnectionError:
                 reply = web.Response(status=status)
             except Exception as error:
                 status = (reply := _error_reply(error, request)).status
+                reply.headers[HASH_HEADER] = model.hash
             finally:
                 model.metrics.request_ended(endpoint.__name__, status, time.perf_counter() - start)
             return reply
@@ -118,10 +128,12 @@ class Routes:
         return web.json_response(about)
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        return web.json_response(self._model(request).metadata())
+        model = self._model(request)
+        return web.json_response(model.metadata(), headers={HASH_HEADER: model.hash})
 
     async def _config(self, request: web.Request) -> web.Response:
-        return web.json_response(self._model(request).config())
+        model = self._model(request)
+        return web.json_response(model.config(), headers={HASH_HEADER: model.hash})
 
     async def _statistics(self, request: web.Request) -> web.Response:
         models = self._named_or_all(request)
@@ -136,8 +148,20 @@ class Routes:
 
         return web.json_response([entry(model) for model in self._models.values()])
 
+    async def _load(self, request: web.Request) -> web.Response:
+        name = self._model(request).name
+        with self._budget.admit() as ticket:
+            _require_no_overrides(await read_body(request, ticket))
+            # A client that leaves must not cancel it: others may be waiting for the same reload.
+            result = await asyncio.shield(self._repository.reload(name))
+        headers = {HASH_HEADER: result.hash}
+        if result.outcome == "failed":
+            raise Refusal(400, result.message, headers)
+        reply = {"name": name, HASH_FIELD: result.hash, "outcome": result.outcome}
+        return web.json_response(reply, headers=headers)
+
     async def _prometheus(self, _: web.Request) -> web.Response:
-        text = generate_latest(self._metrics.registry)
+        text = generate_latest(self._repository.metrics.registry)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _page(self, request: web.Request) -> web.Response:
@@ -145,6 +169,19 @@ class Routes:
         text = (resources.files(__package__) / file).read_text("utf-8")
         headers = {"Content-Security-Policy": _PAGE_POLICY}
         return web.Response(text=text, content_type=kind, headers=headers)
+
+
+def _require_no_overrides(body: bytes) -> None:
+    remedy = "Put the new bundle where the server was started from, and send an empty body or {}."
+    try:
+        parameters = msgspec.json.decode(body.strip() or b"{}", type=_LoadRequest).parameters
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"The body is not a load request ({error!s:.100}). {remedy}") from error
+    if parameters:
+        raise InputError(
+            "This server takes no configuration, file or other parameter from a load request, and "
+            f"was sent {next(iter(parameters))[:40]!r}. {remedy}"
+        )
 
 
 async def _send(reply: web.Response, request: web.Request) -> None:

@@ -3,29 +3,26 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from vitforge.bundle.reading import served_name
-from vitforge.errors import DeviceLostError, InputError, WrongResultError
+from vitforge.errors import InputError
 from vitforge.options import HOST, PORT, Limits
-from vitforge.runtime.classifier import Classifier, load
+from vitforge.runtime.classifier import Classifier
 from vitforge.service.online.access import Access
-from vitforge.service.online.admission import Budget, limits_for
 from vitforge.service.online.connections import KEEPALIVE_SECONDS, Connections
-from vitforge.service.online.metrics import Metrics
-from vitforge.service.online.models import ServedModel
+from vitforge.service.online.repository import Origin, Repository
 from vitforge.service.online.routes import Routes
+from vitforge.service.online.signals import Signals
 
 log = logging.getLogger(__name__)
-
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(
@@ -42,29 +39,31 @@ def serve(
 ) -> None:
     """Serve each bundle under its folder's name until SIGTERM or SIGINT. See Limits for `limits`.
 
-    Call it from the main thread. `on_ready` is given the URL, whose port is a free one if `port`
-    is 0, and the models by name.
+    SIGHUP opens each bundle again, and serves it if it has changed. Off the main thread there are
+    no signals: it serves until the program ends, and reloads only when asked over HTTP.
+
+    `on_ready` is given the URL, whose port is a free one if `port` is 0, and the models by name.
+    Each of those is closed when a newer version replaces it.
     """
     Limits(**limits)
-    paths = _by_name([bundles] if isinstance(bundles, str | os.PathLike) else bundles)
-    with ExitStack() as held:
+    places = _by_name([bundles] if isinstance(bundles, str | os.PathLike) else bundles)
+    origins = {
+        name: Origin(_anchored(place), precision, backend, device) for name, place in places.items()
+    }
+    with (signals := Signals()).catching_hangups(), ExitStack() as held:
         listener, access = bind(host, port, no_auth)
         held.enter_context(listener)
-        classifiers = {
-            name: held.enter_context(load(path, precision, backend, device))
-            for name, path in paths.items()
-        }
+        repository = held.enter_context(closing(Repository(origins, limits)))
+
+        def announce(url: str) -> None:
+            models = repository.models.values()
+            log.info("Serving %s at %s", ", ".join(f"{m.name} ({m.hash})" for m in models), url)
+            if on_ready:
+                on_ready(url, {model.name: model.classifier for model in models})
 
         async def until_signalled() -> None:
-            async with serving(classifiers, listener, access, limits) as url:
-                loop, stop = asyncio.get_running_loop(), asyncio.Event()
-                for number in _STOP_SIGNALS:
-                    loop.add_signal_handler(number, stop.set)
-                log.info("Serving %s at %s", ", ".join(classifiers), url)
-                if on_ready:
-                    on_ready(url, classifiers)
-                await stop.wait()
-                loop.remove_signal_handler(signal.SIGINT)
+            async with serving(repository, listener, access) as url:
+                await signals.until_stopped(partial(announce, url), repository.reload_all)
                 log.info("Finishing the accepted requests. Ctrl-C stops at once.")
 
         asyncio.run(until_signalled())
@@ -92,27 +91,12 @@ def bind(host: str, port: int, no_auth: bool) -> tuple[socket.socket, Access]:
 
 @asynccontextmanager
 async def serving(
-    classifiers: dict[str, Classifier],
-    listener: socket.socket,
-    access: Access,
-    limits: dict[str, int],
+    repository: Repository, listener: socket.socket, access: Access
 ) -> AsyncIterator[str]:
-    """Self-check, listen, and yield the URL. Leaving waits for the accepted requests."""
-    budget = Budget(limits_for((each.model for each in classifiers.values()), limits))
-    metrics = Metrics(lambda: budget.bytes)
-    with ExitStack() as held:
-        try:
-            models = {
-                name: held.enter_context(
-                    closing(ServedModel(name, each, metrics, budget.limits.max_pixels))
-                )
-                for name, each in classifiers.items()
-            }
-        except DeviceLostError as error:
-            raise WrongResultError(str(error)) from error
-        for model in models.values():
-            held.callback(asyncio.create_task(model.watch()).cancel)
-        app = Routes(models, budget, metrics, access).application()
+    """Listen, and yield the URL. Leaving waits for the accepted requests."""
+    budget = repository.budget
+    async with repository.running():
+        app = Routes(repository, access).application()
         connections = Connections()
         app.middlewares.insert(0, connections.track)
         (http_log := log.getChild("http")).addFilter(_is_our_fault)
@@ -147,6 +131,11 @@ async def serving(
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """aiohttp logs each malformed request with the line at fault, which may hold the API key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+def _anchored(place: str | Path) -> str | Path:
+    """The same place even if the program changes folder. Links are left to be followed afresh."""
+    return place if "://" in str(place) else Path(place).absolute()
 
 
 def _by_name(bundles: Sequence[str | Path]) -> dict[str, str | Path]:

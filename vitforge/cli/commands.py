@@ -5,6 +5,7 @@ Imports are local, so that `predict` loads none of the building machinery.
 
 import json
 import logging
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -120,6 +121,8 @@ def predict(as_json: bool, **options: Any) -> Status:
 
 
 def serve(as_json: bool, **options: Any) -> Status:
+    # The server takes SIGHUP to mean reload. Before it starts and after it ends, that would kill.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from vitforge.service.online import server
 
     def announce(url: str, classifiers: dict[str, "Classifier"]) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from vitforge import host
 from vitforge.bundle import ModelSpec
 from vitforge.engines.runner import Batch
+from vitforge.errors import EngineError
 from vitforge.outputs import Outputs, join_batches
 
 # The pixels in one piece of a batch: few enough for its activations to stay in a core's cache.
@@ -49,6 +50,7 @@ class StreamRunner:
 
     def close(self) -> None:
         self._streams.shutdown(wait=False)  # the garbage collector may call this from a stream
+        self._open = _closed  # it holds the graph, or the fused weights and their threads
         self._sessions.clear()
 
     def _session(self, threads: int) -> Session:
@@ -57,6 +59,10 @@ class StreamRunner:
             if threads not in self._sessions:
                 self._sessions[threads] = self._open(threads)
             return self._sessions[threads]
+
+
+def _closed(threads: int) -> Session:
+    raise EngineError("This engine has been closed. Load the bundle again.")
 
 
 def _piece_size(model: ModelSpec) -> int:

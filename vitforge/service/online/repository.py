@@ -17,6 +17,7 @@ from vitforge.errors import DeviceLostError, VitforgeError, WrongResultError
 from vitforge.options import Limits
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.online.admission import Budget, limits_for
+from vitforge.service.online.memory import release_freed_memory
 from vitforge.service.online.metrics import Metrics, ModelMetrics
 from vitforge.service.online.models import ServedModel
 from vitforge.service.redaction import describe, redact
@@ -70,8 +71,8 @@ class Repository:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Watches the GPUs. Leaving waits for any reload, since a thread cannot be interrupted."""
-        for model in self.models.values():
-            model.start_watching()
+        for name in self.models:  # a variable here that held a model would outlive every reload
+            self.models[name].start_watching()
         try:
             yield
         finally:
@@ -104,6 +105,8 @@ class Repository:
             result = await self._reload(self.models[name])
         self._model_metrics[name].reload_ended(result.outcome)
         log.log(logging.ERROR if result.outcome == "failed" else logging.INFO, "%s", result.message)
+        if result.outcome == "failed":  # it may have got as far as opening an engine
+            await asyncio.to_thread(release_freed_memory)
         return result
 
     async def _reload(self, old: ServedModel) -> Reload:
@@ -153,6 +156,8 @@ class Repository:
     async def _retire(self, old: ServedModel) -> None:
         await old.drain()
         await asyncio.to_thread(old.close)
+        del old
+        await asyncio.to_thread(release_freed_memory)
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))

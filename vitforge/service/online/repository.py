@@ -7,6 +7,7 @@ is then one assignment on the event loop. A request keeps the version that it st
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,8 @@ class Repository:
         # Counts belong to the name, so they run on from one version to the next.
         self._model_metrics = {name: ModelMetrics(self.metrics, name) for name in sources}
         self._turn = asyncio.Lock()
+        # Always the same thread, so that each reload reuses the last one's scratch memory.
+        self._opener = ThreadPoolExecutor(1, "vitforge-reload")
         self._not_begun: dict[str, asyncio.Task[Reload]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         with ExitStack() as on_failure:
@@ -96,6 +99,7 @@ class Repository:
             self.reload(name)
 
     def close(self) -> None:
+        self._opener.shutdown()
         for model in self.models.values():
             model.close()
 
@@ -119,7 +123,7 @@ class Repository:
         if self.budget.is_closed:
             return failed("The server is shutting down.")
         try:
-            new = await asyncio.to_thread(self._open_if_changed, old, origin)
+            new = await asyncio.wrap_future(self._opener.submit(self._open_if_changed, old, origin))
         except VitforgeError as error:
             return failed(redact(str(error)))
         except Exception as error:  # a storage's client or a backend may raise anything

@@ -1,7 +1,9 @@
 from PIL import Image
 from playwright.sync_api import expect
 
+import vitforge
 from tests.support.serving import running
+from tests.support.tasks import from_pyramid
 
 DROP = """([name, bytes]) => {
   const dataTransfer = new DataTransfer();
@@ -18,6 +20,7 @@ def test_chosen_and_dropped_pictures_show_their_classes(page, client, pets, imag
         expect(card.locator("li span")).to_have_text(right.labels)
         expect(card.locator("li b").first).to_have_text(f"{right.probabilities[0]:.1%}")
         expect(card.locator("img")).to_have_js_property("naturalWidth", 72)
+        expect(card.locator(".hash")).to_contain_text(client.repository.models["pets"].hash)
     page.evaluate(DROP, ["<img src=x onerror=alert(1)>.jpg", list(b"text")])
     expect(page.locator("h2").first).to_have_text("<img src=x onerror=alert(1)>.jpg")
     expect(page.locator(".error")).to_contain_text("not an image")
@@ -59,6 +62,27 @@ def test_outages_get_a_sentence_and_another_try(page, client, files):
     expect(page.locator(".error")).to_contain_text("answered with status 502")
     page.unroute_all()
     expect(page.locator("li")).to_have_count(5, timeout=20_000)
+
+
+def test_a_proxys_upload_limit_is_not_tried_again(page, client, files):
+    page.route("**/predict*", lambda route: route.fulfill(status=413, body="<html>Too Large"))
+    page.goto(client.url)
+    page.evaluate(DROP, ["a.png", list(files[0])])
+    expect(page.locator(".error")).to_contain_text("refused a picture this large")
+    expect(page.locator("article button")).to_be_hidden()
+
+
+def test_a_mask_fits_a_phone_and_says_what_the_crop_left_out(page, files, tmp_path):
+    page.set_viewport_size({"width": 360, "height": 700})
+    with (
+        vitforge.load(from_pyramid(tmp_path / "bundle", "segmentation")) as segmenter,
+        running({"a-long-name" * 6: segmenter}) as client,
+    ):
+        page.goto(client.url)
+        page.evaluate(DROP, ["a.png", list(files[0])])
+        left_out = 1 - sum(segmenter.predict(files[:1])[0].shares)
+        expect(page.locator(".note")).to_contain_text(f"the dark {left_out:.1%}")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_a_tiff_gets_a_placeholder_and_a_folder_a_sentence(page, client, images, tmp_path):

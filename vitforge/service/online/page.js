@@ -21,6 +21,8 @@ async function post(url, body) {
   const answer = await reply.json().catch(() => null);
   if (reply.ok && answer) return answer;
   if (typeof answer?.error !== "string") {
+    // A proxy's limit on uploads. Trying again would send the picture for ever.
+    if (reply.status === 413) throw new Error("A proxy in front of the server refused a picture this large.");
     throw new Outage(`Something between this page and the server answered with status ${reply.status}.`);
   }
   throw new (reply.status === 503 ? Outage : Error)(answer.error);
@@ -70,6 +72,13 @@ function maskRow(label, share, colour) {
   return item;
 }
 
+// The overlay darkens what the model's crop left out, which no class has a share of.
+function uncoveredNote(shares) {
+  const rest = 1 - shares.reduce((sum, share) => sum + share, 0);
+  const textContent = `The model's crop leaves out the dark ${(100 * rest).toFixed(1)}% of the picture.`;
+  return rest < 0.001 ? [] : [Object.assign(document.createElement("p"), { className: "note", textContent })];
+}
+
 function shapeOf(values) {
   return Array.isArray(values) ? [values.length, ...shapeOf(values[0])] : [];
 }
@@ -90,7 +99,7 @@ function rows({ labels, probabilities, positives, values, shares, colours, outpu
 }
 
 async function predict(file, article, name) {
-  const [view, , about, status, list, button] = article.children;
+  const [view, , about, status, list, hash, button] = article.children;
   const retry = () => predict(file, article, name);
   status.className = "status";
   status.textContent = "Running…";
@@ -105,10 +114,13 @@ async function predict(file, article, name) {
     about.textContent = name;
     about.hidden = model.length < 2;
     const url = `v1/models/${encodeURIComponent(name)}/predict?overlay=true`;
-    const [answer] = (await post(url, body)).predictions;
+    const { predictions: [answer], model_hash } = await post(url, body);
+    hash.textContent = `Model hash ${model_hash}`;
+    hash.hidden = false;
     if (answer.overlay) {
       const src = `data:image/jpeg;base64,${answer.overlay}`;
       view.append(Object.assign(new Image(), { className: "overlay", alt: "The mask", src }));
+      list.after(...uncoveredNote(answer.shares));
     }
     list.append(...rows(answer));
     status.remove();

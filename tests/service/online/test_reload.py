@@ -129,7 +129,7 @@ def test_twenty_swaps_under_16_clients(versions, link, files):
             done.set()
         assert set().union(*(each.result() for each in clients)) == set(by_hash)
         assert client.metric("vitforge_reloads_total", "loaded") == 20
-    assert min(memory[-6:]) < max(memory[:6]) + 10, memory
+    assert min(memory[-6:]) < max(memory[:6]) + 15, memory  # a leak is 5 MiB a swap
 
 
 def test_every_reply_and_the_metrics_name_the_hash(client, versions, link, files):
@@ -178,7 +178,8 @@ def test_requests_in_flight_keep_their_version_and_the_last_one_frees_it(
     client, versions, link, files
 ):
     old, request = client.repository.models["m"].classifier, post(PREDICT, files[1])
-    old_model = weakref.ref(client.repository.models["m"])
+    # The second holds the weights. It must go even though `old` is kept, as by a user's on_ready.
+    held = [weakref.ref(x) for x in (client.repository.models["m"], old.replicas[0]._runner._open)]
     with (
         ThreadPoolExecutor(1) as pool,
         socket.create_connection(("127.0.0.1", client.port)) as slow,
@@ -195,7 +196,7 @@ def test_requests_in_flight_keep_their_version_and_the_last_one_frees_it(
         slow.sendall(request[900:])
         (reply := http.client.HTTPResponse(slow)).begin()
         assert_from(versions[0], json.loads(reply.read()), 1)
-    eventually(lambda: not old._closer.alive and old_model() is None)
+    eventually(lambda: not old._closer.alive and not any(each() for each in held))
 
 
 def cut_short(bundle):

@@ -18,7 +18,7 @@ from vitforge.errors import DeviceLostError, VitforgeError, WrongResultError
 from vitforge.options import Limits
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.online.admission import Budget, limits_for
-from vitforge.service.online.memory import release_freed_memory
+from vitforge.service.online.memory import close_and_release
 from vitforge.service.online.metrics import Metrics, ModelMetrics
 from vitforge.service.online.models import ServedModel
 from vitforge.service.redaction import describe, redact
@@ -109,8 +109,6 @@ class Repository:
             result = await self._reload(self.models[name])
         self._model_metrics[name].reload_ended(result.outcome)
         log.log(logging.ERROR if result.outcome == "failed" else logging.INFO, "%s", result.message)
-        if result.outcome == "failed":  # it may have got as far as opening an engine
-            await asyncio.to_thread(release_freed_memory)
         return result
 
     async def _reload(self, old: ServedModel) -> Reload:
@@ -159,9 +157,7 @@ class Repository:
 
     async def _retire(self, old: ServedModel) -> None:
         await old.drain()
-        await asyncio.to_thread(old.close)
-        del old
-        await asyncio.to_thread(release_freed_memory)
+        await asyncio.to_thread(close_and_release, old.close)
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))

@@ -71,7 +71,7 @@ def client(link):
 
 
 @pytest.fixture
-def held_loads(monkeypatch, client):
+def held_loads(monkeypatch):
     """Each opening of an engine is listed in `begun`, and then waits for `gate`."""
     held = SimpleNamespace(begun=[], gate=threading.Event())
 
@@ -312,6 +312,36 @@ def test_default_limits_rise_for_a_new_version_and_never_fall(client, versions, 
         point(link, version.path)
         assert client(LOAD, b"").status == 200
         assert client.repository.budget.limits.max_images == 300
+
+
+def test_stopping_waits_for_a_reload_and_closes_what_it_opened(versions, link, held_loads):
+    held_loads.gate.set()
+    with ThreadPoolExecutor(2) as pool, running({"m": Origin(link, device="cpu")}) as client:
+        held_loads.gate.clear()
+        point(link, versions[1].path)
+        call = pool.submit(client, LOAD, b"")
+        eventually(lambda: len(held_loads.begun) == 2)
+        budget = client.repository.budget
+        pool.submit(lambda: eventually(lambda: budget.is_closed) and held_loads.gate.set())
+    assert call.result().status == 200
+    assert not any(classifier._closer.alive for classifier in held_loads.begun)
+
+
+def test_a_new_version_on_gpus_is_checked_and_then_watched(
+    stand_in, calibrated, monkeypatch
+):
+    monkeypatch.setattr("vitforge.service.online.models.WATCH_SECONDS", 0.01)
+    pipeline.build(calibrated, backend="tensorrt", precision="fp32")
+    with running({"m": Origin(calibrated, device="cuda:0,1")}) as client:
+        old = client.repository.models["m"].classifier
+        pipeline.export(small_swin(seed=1), calibrated, max_batch=10)
+        assert "can run here" in client(LOAD, b"").body["error"]
+        pipeline.build(calibrated, backend="tensorrt", precision="fp32")
+        assert client(LOAD, b"").body["model_hash"] != model_hash(old)
+        eventually(lambda: not old._closer.alive)
+        assert client.metric("vitforge_ready") == 2 and not any(r.fault for r in old.replicas)
+        stand_in.trt.spoil = np.negative
+        eventually(lambda: client.metric("vitforge_ready") == 0)
 
 
 def test_sighup_in_shutdown_is_ignored(versions, link, files):

@@ -327,9 +327,7 @@ def test_stopping_waits_for_a_reload_and_closes_what_it_opened(versions, link, h
     assert not any(classifier._closer.alive for classifier in held_loads.begun)
 
 
-def test_a_new_version_on_gpus_is_checked_and_then_watched(
-    stand_in, calibrated, monkeypatch
-):
+def test_a_new_version_on_gpus_is_checked_and_then_watched(stand_in, calibrated, monkeypatch):
     monkeypatch.setattr("vitforge.service.online.models.WATCH_SECONDS", 0.01)
     pipeline.build(calibrated, backend="tensorrt", precision="fp32")
     with running({"m": Origin(calibrated, device="cuda:0,1")}) as client:

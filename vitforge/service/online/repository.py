@@ -16,12 +16,12 @@ from typing import Any, Literal, TypeVar
 from vitforge.bundle import open_bundle
 from vitforge.errors import DeviceLostError, VitforgeError, WrongResultError
 from vitforge.options import Limits
+from vitforge.redaction import describe, redact
 from vitforge.runtime.classifier import Classifier, load
 from vitforge.service.online.admission import Budget, limits_for
 from vitforge.service.online.memory import close_and_release
 from vitforge.service.online.metrics import Metrics, ModelMetrics
 from vitforge.service.online.models import ServedModel
-from vitforge.service.redaction import describe, redact
 
 log = logging.getLogger(__name__)
 

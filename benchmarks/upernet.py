@@ -40,7 +40,10 @@ def save_with_random_head(folder: Path, images: Path) -> None:
 class PlainUperNet(nn.Module):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.model = transformers.UperNetForSemanticSegmentation.from_pretrained(folder)
+        # torch.onnx.export fails on the backbone's default attention, which is SDPA.
+        self.model = transformers.UperNetForSemanticSegmentation.from_pretrained(
+            folder, attn_implementation="eager"
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images).logits

@@ -15,6 +15,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from vitforge.bundle.reading import served_name
 from vitforge.errors import InputError
 from vitforge.options import HOST, PORT, Limits
+from vitforge.redaction import redact
 from vitforge.runtime.classifier import Classifier
 from vitforge.service.online.access import Access
 from vitforge.service.online.connections import KEEPALIVE_SECONDS, Connections
@@ -142,9 +143,10 @@ def _by_name(bundles: Sequence[str | Path]) -> dict[str, str | Path]:
     named: dict[str, str | Path] = {}
     for bundle in bundles:
         if (name := served_name(bundle)) in named or name == "stats":
+            owner = redact(str(named.get(name, "the protocol")))
             raise InputError(
-                f"A model is named after its folder, and {name!r} is taken by "
-                f"{named.get(name, 'the protocol')}. Rename {bundle}, or link to it."
+                f"A model is named after its folder, and {name!r} is taken by {owner}. "
+                f"Rename {redact(str(bundle))}, or link to it."
             )
         named[name] = bundle
     if not named:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.fused.cpu.test_models import digest_of_logits
 from vitforge.engines.fused.cpu.isa import INSTRUCTION_SETS, cpu_features, instruction_set
 
 HERE = Path(__file__).parent
@@ -32,3 +33,10 @@ def test_kernels_and_models(name):
     ]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout + run.stderr
+
+    # A packed engine keeps its pass on another CPU because its logits are the same to the bit.
+    script = f"from {digest_of_logits.__module__} import *; print(digest_of_logits())"
+    said = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment, cwd=HERE.parents[3], text=True
+    )
+    assert said.strip() == digest_of_logits()

@@ -1,5 +1,7 @@
 """Whole miniature models through the CPU kernels."""
 
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -35,15 +37,30 @@ MODELS = {
 }
 
 
+def program_of(ready, quantised):
+    program, model = write_program(ready), ready.model
+    if not quantised:
+        return program
+    calibration = Calibration(ready, model.head_name, make_probes(model.config.size, 8, seed=1))
+    layers = calibration.scales("int8", 1.0).layers
+    scales = serialise_layers(layers, "int8")
+    return with_quantised_layers(program, scales, layers, keep_floats=False)
+
+
+def digest_of_logits():
+    """test_instruction_sets.py compares this between instruction sets."""
+    digest = hashlib.sha256()
+    for name in ("swin, padded", "swin v2", "epvt"):
+        ready = folded(model := MODELS[name](), MEAN, STD)
+        session = Session(program_of(ready, quantised=True), Packer(), 1, ["logits"], np.uint8)
+        digest.update(session(make_probes(model.config.size, 3))["logits"].tobytes())
+    return digest.hexdigest()
+
+
 def run(model, output="logits", input="uint8", quantised=False):
     """Returns each output's error, having checked that the number of threads changes nothing."""
     size, ready = model.config.size, folded(model, MEAN, STD, output, input)
-    program, images = write_program(ready), make_probes(size, 3)
-    if quantised:
-        calibration = Calibration(ready, model.head_name, make_probes(size, 8, seed=1))
-        layers = calibration.scales("int8", 1.0).layers
-        scales = serialise_layers(layers, "int8")
-        program = with_quantised_layers(program, scales, layers, keep_floats=False)
+    program, images = program_of(ready, quantised), make_probes(size, 3)
     if input == "float":
         images = Preprocess(size, size).normalise(images)
     packer, names = Packer(), list(output_shapes(model, output))

@@ -22,7 +22,7 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     Tile,
     Vector,
     absolute,
-    add_moments,
+    add_squares,
     dot_halves,
     fma,
     keep_first,
@@ -33,7 +33,7 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     maximum,
     pair_low_halves,
     prefetch,
-    row_squares,
+    row_sums,
     scale_by_power_of_two,
     splat,
     square_root,
@@ -101,20 +101,20 @@ def _gain_to_length(squares: Vector) -> Vector:
 
 @each_row
 def _add_squares(
-    row: int, pair: Vector, source: int, stride: int, last: int, channels: int
+    row: int, sums: Vector, source: int, stride: int, last: int, channels: int
 ) -> Vector:
-    return add_moments(pair, keep_first(load(source + min(row, last) * stride), channels))
+    return add_squares(sums, keep_first(load(source + min(row, last) * stride), channels))
 
 
 @inline
 def _store_key_gains(keys: int, stride: int, count: int, head_size: int, out: int) -> None:
     """A float for each key, which brings it to _LENGTH."""
     for top in range(0, count, TILE_ROWS):
-        moments = tile_of(0)
+        squares = tile_of(0)
         for at in range(0, head_size, LANES):
             source = keys + top * stride + 4 * at
-            moments = _add_squares(moments, source, stride, count - 1 - top, head_size - at)
-        store_first(out + 4 * top, _gain_to_length(row_squares(moments)), TILE_ROWS)
+            squares = _add_squares(squares, source, stride, count - 1 - top, head_size - at)
+        store_first(out + 4 * top, _gain_to_length(row_sums(squares)), TILE_ROWS)
 
 
 @kernel

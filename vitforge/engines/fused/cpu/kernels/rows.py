@@ -13,7 +13,8 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     TILE_ROWS,
     VECTOR_BYTES,
     Vector,
-    add_moments,
+    add_squares,
+    add_values,
     extend_range,
     float_from_bits,
     fma,
@@ -24,7 +25,6 @@ from vitforge.engines.fused.cpu.kernels.simd import (
     maximum,
     row_maxima,
     row_minima,
-    row_squares,
     row_sums,
     splat,
     square_root,
@@ -140,19 +140,24 @@ def _by_row(x: Vector, temporary: int) -> Floats:
 
 
 @each_row
-def _add_moments(row: int, pair: Vector, rows: Addresses, at: int) -> Vector:
-    return add_moments(pair, load(rows[row] + at))
+def _add_values(row: int, sums: Vector, rows: Addresses, at: int) -> Vector:
+    return add_values(sums, load(rows[row] + at))
+
+
+@each_row
+def _add_squares(row: int, sums: Vector, rows: Addresses, at: int) -> Vector:
+    return add_squares(sums, load(rows[row] + at))
 
 
 @inline
 def _norms(rows: Addresses, width: int, eps: int, temporary: int) -> tuple[Floats, Floats]:
     """The gains and offsets that give each row a mean of 0 and a variance of 1."""
-    moments = tile_of(0)
+    sums, squares = tile_of(0), tile_of(0)
     for at in range(0, 4 * width, VECTOR_BYTES):
-        moments = _add_moments(moments, rows, at)
+        sums, squares = _add_values(sums, rows, at), _add_squares(squares, rows, at)
     share = float32(1) / float32(width)
-    mean = row_sums(moments) * share
-    variance = maximum(row_squares(moments) * share - mean * mean, 0.0)
+    mean = row_sums(sums) * share
+    variance = maximum(row_sums(squares) * share - mean * mean, 0.0)
     gain = 1.0 / square_root(variance + float_from_bits(eps))
     return _by_row(gain, temporary), _by_row((0.0 - mean) * gain, temporary + VECTOR_BYTES)
 

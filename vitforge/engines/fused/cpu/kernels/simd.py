@@ -5,7 +5,7 @@ Vectors also take +, - and *, with each other or with numbers.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -192,8 +192,12 @@ _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
-# Statistics of a row. A pair of them runs in a vector's first two registers, so that a whole tile
-# of rows can keep theirs in registers. Then each is finished for all those rows at once.
+# Statistics of a row. They run in a vector's first registers, so that a whole tile of rows can keep
+# theirs in registers. Then each is finished for all those rows at once.
+
+# Sums run in 16 lanes on every CPU, so that floats are added in one order and give the same bits.
+# Another last bit would change a few 8-bit codes, and each later layer would change more.
+_SUM_REGISTERS = 16 // ISA.floats
 
 
 @primitive(VECTOR, VECTOR, VECTOR)
@@ -205,21 +209,31 @@ def extend_range(b: Any, pair: Registers, x: Registers) -> Registers:
     ]
 
 
-@primitive(VECTOR, VECTOR, VECTOR)
-def add_moments(b: Any, pair: Registers, x: Registers) -> Registers:
-    squares = pair[1]
-    for each in x:
-        squares = call_llvm(b, f"llvm.fma.{_SUFFIX}", FLOATS, each, each, squares)
-    return [reduce(b.fadd, x, pair[0]), squares, *pair[2:]]
+def _accumulating(add: Callable[[Any, Any, Any], Any]) -> Any:
+    @primitive(VECTOR, VECTOR, VECTOR)
+    def accumulate(b: Any, sums: Registers, x: Registers) -> Registers:
+        for number, register in enumerate(x):
+            sums[number % _SUM_REGISTERS] = add(b, sums[number % _SUM_REGISTERS], register)
+        return sums
+
+    return accumulate
 
 
-def _finishing(register: int, join: Callable[[Any, Any, Any], Any]) -> Any:
+add_values = _accumulating(ir.IRBuilder.fadd)
+add_squares = _accumulating(
+    lambda b, sums, x: call_llvm(b, f"llvm.fma.{_SUFFIX}", FLOATS, x, x, sums)
+)
+
+
+def _finishing(registers: Sequence[int], join: Callable[[Any, Any, Any], Any]) -> Any:
     @primitive(VECTOR, TILE)
     def finish(b: Any, tile: Any) -> Registers:
-        """Lane n gets row n's statistic. Each round halves the lanes that a row takes up."""
-        rows = [b.extract_value(tile, [row, register]) for row in range(TILE_ROWS)]
+        """Lane n gets row n's statistic. Each round joins neighbouring lanes."""
+        rows = [
+            b.extract_value(tile, [row, each]) for row in range(TILE_ROWS) for each in registers
+        ]
         halves = [range(start, 2 * ISA.floats, 2) for start in (0, 1)]
-        for _ in range(ISA.floats.bit_length() - 1):
+        for _ in range((len(registers) * ISA.floats).bit_length() - 1):
             pairs = zip_longest(rows[::2], rows[1::2], fillvalue=rows[-1])
             rows = [join(b, *(shuffle(b, *pair, lanes) for lanes in halves)) for pair in pairs]
         return rows + [rows[-1]] * (ISA.registers - len(rows))
@@ -227,8 +241,8 @@ def _finishing(register: int, join: Callable[[Any, Any, Any], Any]) -> Any:
     return finish
 
 
-row_minima, row_maxima = _finishing(0, _lower), _finishing(1, _higher)
-row_sums, row_squares = (_finishing(register, ir.IRBuilder.fadd) for register in (0, 1))
+row_minima, row_maxima = _finishing([0], _lower), _finishing([1], _higher)
+row_sums = _finishing(range(_SUM_REGISTERS), ir.IRBuilder.fadd)
 
 
 # Integers

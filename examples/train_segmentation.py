@@ -42,7 +42,7 @@ def compose_scene(
 
     def patch(label: int) -> Image.Image:
         photo = photographs[label].rotate(90 * random.integers(4), expand=True)
-        left, top = (random.integers(side - SIDE) for side in photo.size)
+        left, top = (int(random.integers(side - SIDE)) for side in photo.size)
         return photo.crop((left, top, left + SIDE, top + SIDE))
 
     background, *objects = random.permutation(len(CLASSES))[:4].tolist()

@@ -64,6 +64,8 @@ def test_upernet_folder_deploys_as_it_is(upernet_bundle):
 
 
 def test_the_heads_convolutions_run_in_int8_within_the_budget(upernet_bundle, every_cpu_backend):
+    pytest.importorskip("numba")
+    pytest.importorskip("openvino")
     layers = open_bundle(upernet_bundle).require("statistics", "int8").details["layers"]
     in_head = [x for x in layers if x["name"].startswith("head:/") and x["quantised"]]
     assert sum(x["multiply_adds"] for x in in_head) > 0.3 * sum(x["multiply_adds"] for x in layers)

@@ -37,8 +37,9 @@ def build_module(origin: str, config: dict[str, Any]) -> nn.Module:
             "transformers' own. Load it in a script, and give `script.py:function` as MODEL."
         )
     try:
+        # By default, transformers would swap some layers for compiled code from the Hub.
         module, report = kind.from_pretrained(  # type: ignore[attr-defined]
-            origin, output_loading_info=True, trust_remote_code=False
+            origin, output_loading_info=True, trust_remote_code=False, use_kernels=False
         )
     except Exception as error:  # the library's errors share no narrower base
         raise InputError(

@@ -11,6 +11,9 @@ from vitforge.names import Input, Output, TaskName
 MAX_BATCH, MAX_BATCH_LIMIT = 64, 1024
 CALIBRATION_IMAGES = 512
 DEPLOY_EVAL_IMAGES = 2000
+# Each mask has thousands of pixels to judge. And its logits are too large to keep, so the reference
+# runs again for every engine, at seconds an image.
+DEPLOY_EVAL_MASKS = 256
 # Calibration's error budget. It is well under the INT8 gate's 0.10, because an engine with that
 # much error seldom passes on agreement.
 MAX_LOGIT_ERROR = 0.045

@@ -34,7 +34,7 @@ class _Parser(ArgumentParser):
 def make_parser() -> ArgumentParser:
     parser = _Parser(
         prog="vitforge",
-        description="Turn a Swin or EPVT classifier into fast engines that are proven to match it.",
+        description="Turn a Swin or EPVT model into fast engines that are proven to match it.",
         epilog="Exit status: 0 done or passed, 1 failed, 2 bad input or missing dependency, "
         "3 inconclusive.",
     )
@@ -75,11 +75,11 @@ def _deploy(parser: ArgumentParser) -> None:
     shared.precisions(parser, PRECISIONS, DEFAULT_PRECISIONS)
     shared.backend_and_device(parser)
     shared.optimise_for(parser)
-    for flag, purpose, usual in (
-        ("--max-calibration-images", "calibrate on", defaults.CALIBRATION_IMAGES),
-        ("--max-eval-images", "compare on", defaults.DEPLOY_EVAL_IMAGES),
-    ):
-        shared.image_limit(parser, flag, purpose, usual)
+    usual = f"{defaults.DEPLOY_EVAL_IMAGES}, or {defaults.DEPLOY_EVAL_MASKS} for segmentation"
+    shared.image_limit(parser, "--max-eval-images", "compare on", usual)
+    shared.image_limit(
+        parser, "--max-calibration-images", "calibrate on", defaults.CALIBRATION_IMAGES
+    )
     shared.error_budget(parser)
     add(
         "--gpu-decode",

@@ -17,7 +17,6 @@ from vitforge.engines.engine import Engine, machine_name
 from vitforge.engines.request import Request, survey
 from vitforge.errors import InputError, VitforgeError
 from vitforge.options import (
-    DEPLOY_EVAL_IMAGES,
     FolderOrder,
     LabelOptions,
     LabelValues,
@@ -40,6 +39,7 @@ from vitforge.precisions import CALIBRATED, DEFAULT_PRECISIONS, PRECISIONS, SIMU
 from vitforge.report.summary import Summary, summarise_deployment
 from vitforge.runtime.gpu_decoding import decoder_versions, is_gpu_decoded
 from vitforge.runtime.selection import choose, require_engines
+from vitforge.tasks.table import task_of
 
 if TYPE_CHECKING:
     from vitforge.models.loading.sources import ModelInput
@@ -64,7 +64,7 @@ def deploy(
     backend: str | None = None,
     device: str | None = None,
     max_calibration_images: int | None = None,
-    max_eval_images: int = DEPLOY_EVAL_IMAGES,
+    max_eval_images: int | None = None,
     max_logit_error: float | None = None,
     gpu_decode: bool | None = None,
     expect: str | Path | None = None,
@@ -118,6 +118,8 @@ def deploy(
         held = [graph.precision for graph in draft.manifest.artifacts if graph.kind == "graph"]
         wanted = list(precisions or [p for p in PRECISIONS if p in (*DEFAULT_PRECISIONS, *held)])
         eight_bit = [precision for precision in wanted if precision in CALIBRATED]
+        if max_eval_images is None:
+            max_eval_images = task_of(draft.model).eval_images
         calibration, judging = _samples(
             *(images, eval, labels, reading, draft.model),
             calibration_limit(draft, max_calibration_images) if eight_bit else None,

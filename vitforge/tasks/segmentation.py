@@ -13,7 +13,7 @@ from vitforge.data.label_masks import MaskNumbering, images_with_masks, read_mas
 from vitforge.data.loading import LoadedImage
 from vitforge.data.masks import Mask, pixel_counts
 from vitforge.names import OUTPUT
-from vitforge.options import LabelOptions
+from vitforge.options import DEPLOY_EVAL_MASKS, LabelOptions
 from vitforge.outputs import Outputs, Values
 from vitforge.precisions import Gate
 from vitforge.tasks.limits import (
@@ -53,6 +53,7 @@ class Segmentation(Task):
     fields = ("mask", "indices", "labels", "shares")
     flips_title = "Images whose masks differ most"
     unit = "pixels"
+    eval_images = DEPLOY_EVAL_MASKS
 
     def read_labels(
         self, model: ModelSpec, folder: Path, labels: Path | None, options: LabelOptions

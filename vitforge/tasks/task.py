@@ -9,7 +9,7 @@ from vitforge.bundle import ModelSpec
 from vitforge.data.folders import ImageFile, find_images
 from vitforge.data.loading import LoadedImage
 from vitforge.errors import InputError
-from vitforge.options import LabelOptions
+from vitforge.options import DEPLOY_EVAL_IMAGES, LabelOptions
 from vitforge.outputs import Outputs, finite_rows, take_rows
 from vitforge.precisions import Gate
 from vitforge.tasks.results import Figures, Judgement, Prediction
@@ -47,6 +47,8 @@ class Task:
     flips_title: ClassVar[str] = "Images whose answer changed"
     # What its agreement and its flips count, if it has those.
     unit: ClassVar[str] = "images"
+    # The most images that `deploy` judges on, unless it is told otherwise.
+    eval_images: ClassVar[int] = DEPLOY_EVAL_IMAGES
 
     @property
     def has_classes(self) -> bool:

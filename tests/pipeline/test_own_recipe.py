@@ -19,6 +19,7 @@ from vitforge import pipeline
 from vitforge.bundle import open_bundle, references
 from vitforge.cli import main
 from vitforge.data.probes import make_probes
+from vitforge.data.saved_outputs import read_saved_outputs
 from vitforge.data.transforms import apply_transform
 from vitforge.errors import InputError, UnavailableError, WrongResultError
 from vitforge.models import save_checkpoint
@@ -255,6 +256,12 @@ def test_a_file_that_proves_nothing_is_refused(photos, squashing, tmp_path, text
     with pytest.raises(InputError, match=named):
         pipeline.parity(squashing, photos, expect=file)
     assert not open_bundle(squashing).manifest.verdicts
+
+
+def test_indexed_columns_may_be_in_any_order(photos, tmp_path):
+    name = min(photos.iterdir()).name
+    (file := tmp_path / "out.csv").write_text(f"logit_2,image,logit_0,logit_1\n2.5,{name},0.5,1.5")
+    assert read_saved_outputs(file, [photos]).tables["logit"].tolist() == [[0.5, 1.5, 2.5]]
 
 
 def test_several_outputs_are_read_by_name(model, photos, tmp_path):

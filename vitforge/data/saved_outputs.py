@@ -26,6 +26,8 @@ _NOT_OUTPUTS = re.compile(
     r"|(true|pred|predicted|prediction|target|label|class)s?(_(id|idx|index|label|class))?)"
 )
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+# A heading whose number is its place in the output. A number in a class's name may be anything.
+_INDEXED = re.compile(r"(?:logit|prob|probability|score|output)s?[\s_.\[-]*(\d{1,9})\]?", re.I)
 _BETWEEN_NUMBERS = re.compile(r"[\s,;\[\]']+")
 _FORM = "Write one image a row: its name, and then all its logits or probabilities."
 
@@ -148,10 +150,14 @@ def _numbers(cell: str) -> list[float]:
         return []
 
 
+def _index_in(heading: str) -> int:
+    return int(match[1]) if (match := _INDEXED.fullmatch(heading)) else 0
+
+
 def _readings(columns: list[tuple[str, Table]]) -> dict[str, Table]:
     """Columns with one stem, such as logit_0 and logit_1; then all of them, less any labels."""
     groups: dict[str, list[Table]] = defaultdict(list)
-    for heading, values in columns:
+    for heading, values in sorted(columns, key=lambda column: _index_in(column[0])):
         groups[re.sub(r"[\s_.\[-]*\d+\]?$", "", heading)].append(values)
     groups |= {heading: [values] for heading, values in columns if values.shape[1] > 1}
     groups["all but labels"] = [v for h, v in columns if not _NOT_OUTPUTS.fullmatch(h.casefold())]

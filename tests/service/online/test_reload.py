@@ -362,30 +362,38 @@ def _exit_of(pid):
     return ended if (ended := os.waitpid(pid, os.WNOHANG))[0] else None
 
 
-def test_sighup_in_start_up_takes_effect_once_ready(versions, link, monkeypatch):
-    def load_and_then_hang_up(*arguments):
-        monkeypatch.setattr(repository, "load", vitforge.load)
-        opened = vitforge.load(*arguments)
-        point(link, versions[1].path)
-        signal.raise_signal(signal.SIGHUP)
-        return opened
+HANGING_UP_IN_START_UP = """
+import os, signal, sys, vitforge
+from vitforge.service.online import repository
 
-    def stop_once_reloaded(url):
+def load_and_then_hang_up(*arguments):
+    repository.load = vitforge.load
+    opened = vitforge.load(*arguments)
+    os.remove("m")
+    os.symlink(sys.argv[1], "m")
+    signal.raise_signal(signal.SIGHUP)
+    return opened
+
+def on_ready(url, _):
+    os.chdir("..")  # the relative path still means the place where it started
+    print(url, flush=True)
+
+repository.load, handler = load_and_then_hang_up, signal.getsignal(signal.SIGHUP)
+vitforge.serve("m", port=0, device="cpu", on_ready=on_ready)
+assert signal.getsignal(signal.SIGHUP) == handler
+"""
+
+
+def test_sighup_in_start_up_takes_effect_once_ready(versions, link):
+    command = [sys.executable, "-c", HANGING_UP_IN_START_UP, versions[1].path]
+    with subprocess.Popen(command, cwd=link.parent, stdout=subprocess.PIPE, text=True) as program:
         try:
-            return eventually(lambda: Client(url).metric("vitforge_model_info", versions[1].hash))
+            assert select.select([program.stdout], [], [], 60)[0], "it never became ready"
+            client = Client(program.stdout.readline().strip())
+            eventually(lambda: client.metric("vitforge_model_info", versions[1].hash))
         finally:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    def on_ready(url, _):
-        os.chdir("..")  # the relative path still means the place where it started
-        watching.append(pool.submit(stop_once_reloaded, url))
-
-    monkeypatch.setattr(repository, "load", load_and_then_hang_up)
-    monkeypatch.chdir(link.parent)
-    handler, watching = signal.getsignal(signal.SIGHUP), []
-    with ThreadPoolExecutor(1) as pool:
-        vitforge.serve("m", port=0, device="cpu", on_ready=on_ready)
-    assert watching[0].result() == 1 and signal.getsignal(signal.SIGHUP) == handler
+            program.terminate()
+    assert program.returncode == 0
 
 
 def test_off_the_main_thread_it_serves_and_reloads_over_http(versions, link):

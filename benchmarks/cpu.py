@@ -5,7 +5,9 @@ python -m benchmarks.cpu --images DIR [--eval DIR] [--labels FILE] [--model NAME
 
 import argparse
 import logging
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -33,6 +35,8 @@ FUSED = f"{OURS} INT8, fused"
 IMAGES_FOR_RANDOM_WEIGHTS = 32
 # UperNet takes seconds an image in PyTorch, and its logits take 157 MB.
 IMAGES_TO_CALIBRATE_UPERNET, IMAGES_TO_JUDGE_UPERNET = 16, 4
+# Each of its rows holds gigabytes, so the fused engine is the only one of ours among them.
+UPERNET_ROWS = f"^(?!{OURS})|fused"
 INTRODUCTION = """# Beside the alternatives
 
 `make bench` writes this page. Each model's rows take turns in one process. Figures are images a
@@ -66,10 +70,10 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Bundle, nn.Module]:
 def section(name: str, options: argparse.Namespace) -> tuple[str, list[float]]:
     """The model's table, and the fused engine's speed over the peer's, alone and in a batch."""
     bundle, plain = prepare(name, options)
-    model, batch, limit = bundle.model, BATCH, None
+    model, batch, limit, only = bundle.model, BATCH, None, options.only
     if name == upernet.NAME:  # one image for each core keeps every contender busy
         weights, batch = "A trained backbone, a random head", host.core_count()
-        limit = max(batch, IMAGES_TO_JUDGE_UPERNET)
+        limit, only = max(batch, IMAGES_TO_JUDGE_UPERNET), only or UPERNET_ROWS
     elif model.random_weights:
         weights, limit = "Random weights", IMAGES_FOR_RANDOM_WEIGHTS
     else:
@@ -82,7 +86,7 @@ def section(name: str, options: argparse.Namespace) -> tuple[str, list[float]]:
     pixels = np.stack([image.pixels for image in images])
     truth = np.array([image.label for image in images])
 
-    runs = contenders(bundle, plain, options.work, options.only)
+    runs = contenders(bundle, plain, options.work, only)
     parts = np.split(pixels, len(pixels) // batch)
     reference = np.concatenate(list(map(runs[EAGER], parts)))
     errors, answers = {}, {}
@@ -158,7 +162,10 @@ def main() -> None:
     sections = [INTRODUCTION.format(machine=host.cpu_description(), versions=versions).strip()]
     ratios = {}
     for name in options.model or MODELS:
-        text, ratios[name] = section(name, options)
+        # Each model gets a process, since the contenders do not give all of their memory back.
+        # It is forked, which keeps the CPUID mask that benchmarks.avx2 sets.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            text, ratios[name] = process.submit(section, name, options).result()
         sections.append(text)
         print(text, flush=True)
     sections.insert(1, overview(ratios))

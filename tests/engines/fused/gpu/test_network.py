@@ -56,11 +56,8 @@ def test_fp16_matches_pytorch(name, device):
     assert error_of(MODELS[name](), device)[0] < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("precision", "stored_as", "limit"), [("int8", "int8", 0.02), ("fp8", "float8", 0.08)]
-)
-@pytest.mark.parametrize("family", ["swin", "epvt"])
-def test_wide_layers_run_in_8_bits(family, precision, stored_as, limit, device):
+def error_in_8_bits(family, precision, device, images):
+    """As `error_of`, for a model wide enough to use 8 bits, calibrated on that many images."""
     if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8")
     if family == "swin":
@@ -68,9 +65,17 @@ def test_wide_layers_run_in_8_bits(family, precision, stored_as, limit, device):
     else:
         model = small_epvt((32, 32), widths=(16, 256), depths=(1, 1), expansions=(2, 2))
     calibration = Calibration(
-        folded(model, MEAN, STD), model.head_name, make_probes((32, 32), 12, 1)
+        folded(model, MEAN, STD), model.head_name, make_probes((32, 32), images, 1)
     )
-    error, launches = error_of(model, device, calibration.scales(precision, 1.0).layers, precision)
+    return error_of(model, device, calibration.scales(precision, 1.0).layers, precision)
+
+
+@pytest.mark.parametrize(
+    ("precision", "stored_as", "limit"), [("int8", "int8", 0.02), ("fp8", "float8", 0.08)]
+)
+@pytest.mark.parametrize("family", ["swin", "epvt"])
+def test_wide_layers_run_in_8_bits(family, precision, stored_as, limit, device):
+    error, launches = error_in_8_bits(family, precision, device, images=12)
     assert error < limit
     assert sum(x.name == "linear" and stored_as in x.variant for x in launches) == 5
 
@@ -92,16 +97,7 @@ def test_unsupported_shape_is_an_error(device):
 @pytest.mark.parametrize(("family", "precision"), [("swin", "int8"), ("epvt", "fp8")])
 def test_tuning_finds_that_every_tiling_agrees(family, precision, device, caplog):
     """Its tolerances must not cost a sound tiling. On a GPU, this finds those that miscompile."""
-    if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
-    if family == "swin":
-        model = small_swin((32, 32), width=160, depths=(1, 1), heads=(5, 10))
-    else:
-        model = small_epvt((32, 32), widths=(16, 256), depths=(1, 1), expansions=(2, 2))
-    calibration = Calibration(
-        folded(model, MEAN, STD), model.head_name, make_probes((32, 32), 4, 1)
-    )
-    _, launches = error_of(model, device, calibration.scales(precision, 1.0).layers, precision)
+    _, launches = error_in_8_bits(family, precision, device, images=4)
     for launch in {(x.name, *(y.dtype for y in x.outputs)): x for x in launches}.values():
         assert len(agreeing_tilings(launch)) > 1
     assert "is wrong" not in caplog.text
